@@ -1,0 +1,67 @@
+"""GPU memory as the rest of the package sees it, whichever framework owns it."""
+
+import ctypes
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+
+class Kernel(NamedTuple):
+    """One `extern "C"` entry point of a file in kernels_cu, specialised by -D options."""
+
+    file: str
+    name: str
+    defines: tuple[tuple[str, str | int], ...] = ()
+
+
+class Launch(NamedTuple):
+    """A kernel and its launch shape."""
+
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int = 0
+
+
+class Runtime(Protocol):
+    """One device of one framework: its allocator and its current stream."""
+
+    device: int
+
+    def empty(self, shape: Shape, dtype: DType, strides: Shape) -> "DeviceArray":
+        """Allocate a dense array. Strides are in bytes."""
+
+    def upload(self, host: NDArray[Any]) -> "DeviceArray":
+        """Copy a C-contiguous host array to the device, without waiting for the stream."""
+
+    def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
+        """Queue a kernel whose only argument is `parameters`, passed by value."""
+
+
+class DeviceArray:
+    """A strided view of GPU memory. `owner` is the framework's array, which keeps it alive."""
+
+    __slots__ = ("dtype", "owner", "pointer", "runtime", "shape", "strides")
+
+    def __init__(
+        self, pointer: int, shape: Shape, strides: Shape, dtype: DType, runtime: Runtime, owner: Any
+    ) -> None:
+        self.pointer = pointer
+        self.shape = shape
+        self.strides = strides  # in bytes, as NumPy's
+        self.dtype = dtype
+        self.runtime = runtime
+        self.owner = owner
+
+    def transpose(self, axes: Shape) -> "DeviceArray":
+        shape = tuple([self.shape[axis] for axis in axes])
+        strides = tuple([self.strides[axis] for axis in axes])
+        return DeviceArray(self.pointer, shape, strides, self.dtype, self.runtime, self.owner)
+
+
+HostArray = NDArray[Any]
+Array = HostArray | DeviceArray
