@@ -1,7 +1,71 @@
 """Region-of-interest and window pooling on NumPy and CuPy arrays, each with its backward."""
 
+from roikernels._backends import cpu_backend
+from roikernels._backends.threads import get_num_threads, set_num_threads
+from roikernels._inputs.box_checks import BoxWarning
+from roikernels._ops.adaptive import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_backward,
+    adaptive_max_pool,
+    adaptive_max_pool_backward,
+)
+from roikernels._ops.align import psroi_align, psroi_align_backward, roi_align, roi_align_backward
+from roikernels._ops.multiscale import multiscale_roi_align, multiscale_roi_align_backward
+from roikernels._ops.perspective import (
+    Rectified,
+    roi_perspective_transform,
+    roi_perspective_transform_backward,
+)
+from roikernels._ops.prroi import prroi_pool, prroi_pool_backward
+from roikernels._ops.psroi import (
+    deformable_psroi_pool,
+    deformable_psroi_pool_backward,
+    psroi_pool,
+    psroi_pool_backward,
+)
+from roikernels._ops.roi_pool import roi_pool, roi_pool_backward
+from roikernels._ops.rotated import roi_align_rotated, roi_align_rotated_backward
+from roikernels._ops.sliding import (
+    avg_pool,
+    avg_pool_backward,
+    avg_pool_double_backward,
+    max_pool,
+    max_pool_backward,
+)
+
 __version__ = "0.1.0"
 
-
-class BoxWarning(UserWarning):
-    """Boxes that can be pooled but are probably a mistake."""
+__all__ = [
+    "BoxWarning",
+    "Rectified",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_backward",
+    "adaptive_max_pool",
+    "adaptive_max_pool_backward",
+    "avg_pool",
+    "avg_pool_backward",
+    "avg_pool_double_backward",
+    "cpu_backend",
+    "deformable_psroi_pool",
+    "deformable_psroi_pool_backward",
+    "get_num_threads",
+    "max_pool",
+    "max_pool_backward",
+    "multiscale_roi_align",
+    "multiscale_roi_align_backward",
+    "prroi_pool",
+    "prroi_pool_backward",
+    "psroi_align",
+    "psroi_align_backward",
+    "psroi_pool",
+    "psroi_pool_backward",
+    "roi_align",
+    "roi_align_backward",
+    "roi_align_rotated",
+    "roi_align_rotated_backward",
+    "roi_perspective_transform",
+    "roi_perspective_transform_backward",
+    "roi_pool",
+    "roi_pool_backward",
+    "set_num_threads",
+]

@@ -1,0 +1,1 @@
+"""The one door for arrays, boxes and options: nothing behind it validates."""

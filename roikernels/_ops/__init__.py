@@ -1,0 +1,1 @@
+"""The public functions, one file per family: check, describe, dispatch."""

@@ -1,0 +1,103 @@
+"""The thread pool of the Numba back end.
+
+Numba's own `parallel=True` layers break under `fork` or under concurrent callers, and data
+loaders do both.
+"""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from roikernels._inputs.options import integer
+
+_MOST_THREADS = 1024
+# Waking a thread takes about 50 µs, so it must be given several times that much work.
+_LEAST_WORK_PER_THREAD = 400_000
+# Several shares a thread even out uneven items and busy cores.
+_SHARES_PER_THREAD = 4
+_chosen: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads the Numba back end uses, in the whole process.
+
+    Results do not depend on it, bit for bit.
+
+    Parameters
+    ----------
+    n : int
+        From 1 to 1024.
+
+    Examples
+    --------
+    >>> import roikernels as rk
+    >>> before = rk.get_num_threads()
+    >>> rk.set_num_threads(1)
+    >>> rk.get_num_threads()
+    1
+    >>> rk.set_num_threads(before)
+    """
+    global _chosen
+    _chosen = integer(n, "the number of threads n", 1, _MOST_THREADS)
+
+
+def get_num_threads() -> int:
+    """Return how many threads the Numba back end uses.
+
+    Returns
+    -------
+    int
+        What `set_num_threads` chose, else `OMP_NUM_THREADS`, else the number of CPUs that the
+        process may use.
+
+    Examples
+    --------
+    >>> import roikernels as rk
+    >>> rk.get_num_threads() >= 1
+    True
+    """
+    if _chosen is not None:
+        return _chosen
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        return min(int(outermost), _MOST_THREADS)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool() -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(_MOST_THREADS, "roikernels")  # threads start as they are needed
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+
+
+def run_shared(kernel: Callable[..., None], items: int, work: float, *arguments: Any) -> None:
+    """Call `kernel(start, stop, *arguments)` over range(items), whose outputs are disjoint.
+
+    `work` is roughly the number of elements read and written.
+    """
+    threads = min(items, int(work / _LEAST_WORK_PER_THREAD))
+    if threads > 1:
+        threads = min(threads, get_num_threads())
+    if threads <= 1:
+        kernel(0, items, *arguments)
+        return
+    count = min(items, threads * _SHARES_PER_THREAD)
+    shares = iter(range(count))  # next() on it is atomic
+
+    def take_shares() -> None:
+        for share in shares:
+            kernel(items * share // count, items * (share + 1) // count, *arguments)
+
+    helpers = [_pool().submit(take_shares) for _ in range(threads - 1)]
+    try:
+        take_shares()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

@@ -1,0 +1,59 @@
+"""Quadrilaterals to homographies. Corners are (K, 8), already scaled."""
+
+import numpy as np
+
+from roikernels._device import HostArray
+from roikernels._geometry.rounding import round_half_away
+from roikernels._operators import Perspective
+
+_NEXT = [1, 2, 3, 0]
+
+
+def _points(corners: HostArray) -> HostArray:
+    """(K, 4) complex numbers x + iy."""
+    return corners.astype(np.float64).view(np.complex128)
+
+
+def _cross(a: HostArray, b: HostArray) -> HostArray:
+    product: HostArray = a.real * b.imag - a.imag * b.real
+    return product
+
+
+def is_strictly_convex(corners: HostArray) -> HostArray:
+    """Whether every corner turns the same way, either way."""
+    points = _points(corners)
+    sides = points[:, _NEXT] - points
+    convex: HostArray = np.abs(np.sign(_cross(sides, sides[:, _NEXT])).sum(axis=1)) == 4
+    return convex
+
+
+def rectify(operator: Perspective, corners: HostArray) -> tuple[HostArray, HostArray]:
+    """The float64 matrices (K, 3, 3) and used widths (K,), both 0 for a quad that is not convex."""
+    matrices, widths = np.zeros((len(corners), 3, 3)), np.zeros(len(corners), np.int64)
+    convex = is_strictly_convex(corners)
+    corners = corners[convex]
+    height, width = operator.size
+    used = _used_width(corners, height, width) if operator.keep_aspect else width
+
+    # The unit square's map is (a u + b v + origin) / (g u + h v + 1).
+    origin, right, far, bottom = _points(corners).T
+    skew, from_right, from_bottom = origin - right + far - bottom, right - far, bottom - far
+    area = _cross(from_right, from_bottom)
+    g, h = _cross(skew, from_bottom) / area, _cross(from_right, skew) / area
+    a, b = right - origin + g * right, bottom - origin + h * bottom
+    matrix = np.array([[a.real, b.real, origin.real], [a.imag, b.imag, origin.imag], [g, h, g]])
+    matrix[:, 0] /= used - 1
+    matrix[:, 1] /= height - 1
+    matrix[2, 2] = 1
+    matrices[convex], widths[convex] = matrix.transpose(2, 0, 1), used
+    return matrices, widths
+
+
+def _used_width(corners: HostArray, height: int, width: int) -> HostArray:
+    points = corners.reshape(-1, 4, 2)
+    squares = np.square(points[:, _NEXT] - points)
+    top, right, bottom, left = np.sqrt(squares[..., 0] + squares[..., 1]).T
+    columns = round_half_away(((top + bottom) / 2) * (height - 1) / ((left + right) / 2)) + 1
+    # fmin drops the NaN of a quad so small that its squared sides underflow.
+    used: HostArray = np.maximum(np.fmin(columns, width), 2).astype(np.int64)
+    return used

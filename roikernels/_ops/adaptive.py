@@ -1,0 +1,168 @@
+"""Pooling to a given size, in one to three dimensions."""
+
+from typing import Any
+
+from roikernels._inputs.windows import read_adaptive_windows
+from roikernels._operators import Window
+from roikernels._ops.window_call import Describe, Sizes, pool, pool_backward
+
+
+def _adaptive(output_size: Any, maximum: bool) -> Describe:
+    return lambda sides: Window(read_adaptive_windows(sides, output_size), maximum)
+
+
+def adaptive_max_pool(
+    x: Any,
+    output_size: Sizes,
+    *,
+    return_indices: bool = False,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Take the maxima of a given number of windows that cover the input.
+
+    Window i of P on an axis of n cells runs from floor(i * n / P) to ceil((i + 1) * n / P).
+
+    Parameters
+    ----------
+    x : array
+        (N, C, *spatial) with one to three spatial axes. Its device decides the back end.
+    output_size : int or one per axis
+        The number of windows. 1 is global pooling.
+    return_indices : bool
+        Also return where each maximum is: int64, flat over the spatial axes of `x`.
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array or (array, array)
+        The maxima, in the type of `x`, and their indices if asked for.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.adaptive_max_pool(x, 2)
+    array([[[3., 4.]]])
+    """
+    describe = _adaptive(output_size, True)
+    return pool(describe, x, channel_axis, out, return_indices)
+
+
+def adaptive_max_pool_backward(
+    grad_output: Any,
+    x: Any,
+    output_size: Sizes,
+    *,
+    indices: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `adaptive_max_pool`.
+
+    The first of several equal maxima gets the whole gradient.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The input, or just its shape if `indices` is given.
+    output_size, channel_axis
+        As in `adaptive_max_pool`.
+    indices : array, optional
+        Those that the forward call returned, which saves searching again.
+    wrt : "x" or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        The gradient of `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.adaptive_max_pool_backward(np.ones((1, 1, 2)), x, 2)
+    array([[[0., 1., 0., 0., 1.]]])
+    """
+    describe = _adaptive(output_size, True)
+    return pool_backward(describe, grad_output, x, channel_axis, wrt, indices)
+
+
+def adaptive_avg_pool(
+    x: Any,
+    output_size: Sizes,
+    *,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Average a given number of windows that cover the input.
+
+    Window i of P on an axis of n cells runs from floor(i * n / P) to ceil((i + 1) * n / P).
+
+    Parameters
+    ----------
+    x : array
+        (N, C, *spatial) with one to three spatial axes. Its device decides the back end.
+    output_size : int or one per axis
+        The number of windows. 1 is global pooling.
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        The means, (N, C, *outputs).
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.adaptive_avg_pool(x, 1)
+    array([[[2.]]])
+    """
+    describe = _adaptive(output_size, False)
+    return pool(describe, x, channel_axis, out)
+
+
+def adaptive_avg_pool_backward(
+    grad_output: Any,
+    x: Any,
+    output_size: Sizes,
+    *,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `adaptive_avg_pool`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The input, or just its shape.
+    output_size, channel_axis
+        As in `adaptive_avg_pool`.
+    wrt : "x" or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        The gradient of `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> rk.adaptive_avg_pool_backward(np.ones((1, 1, 1)), (1, 1, 4), 1)
+    array([[[0.25, 0.25, 0.25, 0.25]]])
+    """
+    describe = _adaptive(output_size, False)
+    return pool_backward(describe, grad_output, x, channel_axis, wrt)

@@ -1,0 +1,183 @@
+"""RoIAlign on a feature pyramid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roikernels._inputs import options
+from roikernels._operators import Align
+from roikernels._ops.roi_call import Regions, pool, pool_backward
+
+# Keeps a box that sits exactly on a threshold from being rounded down to the finer level.
+_THRESHOLD_SLACK = 1 - 2**-20
+
+
+def _pyramid(
+    x: Any,
+    output_size: Any,
+    spatial_scales: Any,
+    sampling_ratio: Any,
+    aligned: Any,
+    canonical_size: Any,
+    canonical_level: Any,
+    levels: Any,
+) -> Align:
+    if not isinstance(x, list | tuple):
+        raise TypeError(f"x must be a list of maps, finest first, got {type(x).__name__}")
+    if not x:
+        raise ValueError("x must hold at least one map, got none")
+    if not options.is_sequence(spatial_scales) or len(spatial_scales) != len(x):
+        raise ValueError(
+            f"spatial_scales must hold one scale per map in x, {len(x)}, got {spatial_scales!r}"
+        )
+    scales = [options.positive(scale, "spatial_scales") for scale in spatial_scales]
+    if levels is None and scales != sorted(scales, reverse=True):
+        raise ValueError(
+            f"spatial_scales must start with the finest map, as in (1/4, 1/8), got {scales}"
+        )
+    size = options.positive(canonical_size, "canonical_size")
+    level = options.integer(canonical_level, "canonical_level", -64, 64)
+    return Align(
+        options.size(output_size),
+        tuple(scales),
+        options.sampling_ratio(sampling_ratio),
+        options.flag(aligned, "aligned"),
+        False,
+        _THRESHOLD_SLACK * size / 2.0**level,
+    )
+
+
+def multiscale_roi_align(
+    x: Sequence[Any],
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    canonical_size: float = 224,
+    canonical_level: int = 4,
+    levels: Any = None,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Run `roi_align` for each box on the pyramid level that suits its size, as FPN does.
+
+    A box is pooled from the coarsest map on which the square root of its area is at least
+    canonical_size / 2**canonical_level pixels, else from the finest. Boxes keep their order.
+
+    Parameters
+    ----------
+    x : list of arrays
+        The maps, each (N, C, H, W), finest first.
+    boxes : array or list
+        (K, 4) as x1, y1, x2, y2; (K, 5) with the image first; or a list with one set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scales : sequence of float
+        What takes box coordinates to each map's pixels, such as (1/4, 1/8, 1/16, 1/32).
+    sampling_ratio : int
+        Samples per bin and axis. With 0 or less there is about one per pixel.
+    aligned : bool
+        Shift boxes by half a pixel, so that (0, 0) is the corner of the map. Otherwise boxes
+        are also at least one pixel in size.
+    canonical_size : float
+        The side of the smallest box that goes to `canonical_level`.
+    canonical_level : int
+        The level whose scale is 1 / 2**canonical_level.
+    levels : array, optional
+        (K,) positions in `x`, in place of the choice by size.
+    image_index, boxes_per_image : array, optional
+        The image of each box, (K,), or the number of boxes on each image, (N,).
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        (K, C, PH, PW).
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = [np.zeros((1, 1, 64, 64)), np.ones((1, 1, 32, 32))]
+    >>> boxes = [[0, 0, 200, 200], [0, 0, 40, 40]]
+    >>> rk.multiscale_roi_align(x, boxes, 1, spatial_scales=(1 / 4, 1 / 8)).ravel().round(6)
+    array([1., 0.])
+    """
+    operator = _pyramid(
+        x,
+        output_size,
+        spatial_scales,
+        sampling_ratio,
+        aligned,
+        canonical_size,
+        canonical_level,
+        levels,
+    )
+    regions = Regions(boxes, image_index, boxes_per_image, levels=levels)
+    return pool(operator, list(x), regions, channel_axis, out)
+
+
+def multiscale_roi_align_backward(
+    grad_output: Any,
+    x: Sequence[Any],
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    canonical_size: float = 224,
+    canonical_level: int = 4,
+    levels: Any = None,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradients of `multiscale_roi_align`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : list of arrays or of tuples
+        The features, or just their shape unless `wrt` has "boxes".
+    boxes, output_size, spatial_scales, sampling_ratio, aligned, canonical_size, canonical_level, levels, ...
+        As in `multiscale_roi_align`.
+    wrt : {"x", "boxes"} or a tuple of them
+        The gradients to compute.
+
+    Returns
+    -------
+    array, list or tuple
+        One gradient per name in `wrt`, in the form in which its input was passed.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> grad, shapes = np.ones((1, 1, 1, 1)), [(1, 1, 64, 64), (1, 1, 32, 32)]
+    >>> grads = rk.multiscale_roi_align_backward(
+    ...     grad, shapes, [[0, 0, 128, 128]], 1, spatial_scales=(1 / 4, 1 / 8)
+    ... )
+    >>> [float(level.sum()) for level in grads]
+    [0.0, 1.0]
+    """
+    operator = _pyramid(
+        x,
+        output_size,
+        spatial_scales,
+        sampling_ratio,
+        aligned,
+        canonical_size,
+        canonical_level,
+        levels,
+    )
+    regions = Regions(boxes, image_index, boxes_per_image, levels=levels)
+    return pool_backward(
+        operator, grad_output, list(x), regions, channel_axis, wrt, ("x", "boxes"), per_level=True
+    )

@@ -1,0 +1,152 @@
+"""Rectification of quadrilaterals."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from roikernels._inputs import options
+from roikernels._inputs.arrays import native
+from roikernels._operators import Perspective
+from roikernels._ops.roi_call import Regions, RoiCall, pool_backward
+from roikernels._types import BOOL, INT64
+
+
+class Rectified(NamedTuple):
+    """The result of `roi_perspective_transform`.
+
+    Attributes
+    ----------
+    output : array
+        The crops, (K, C, h, w), with zeros where `mask` is false.
+    mask : array
+        (K, 1, h, w) bool: true within the used width, where the point is on the map.
+    matrix : array
+        (K, 3, 3), from (column, row, 1) of a crop to the map's pixels.
+    width : array
+        (K,) int64: how many columns of each crop are used.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> quad = [[0, 0], [6, 0], [6, 2], [0, 2]]
+    >>> rk.roi_perspective_transform(np.ones((1, 1, 8, 8)), [quad], (3, 10)).width
+    array([7])
+    """
+
+    output: Any
+    mask: Any
+    matrix: Any
+    width: Any
+
+
+Rectified.__module__ = "roikernels"  # so that pickles name no private module
+
+
+def _perspective(output_size: Any, spatial_scale: Any, keep_aspect: Any) -> Perspective:
+    return Perspective(
+        options.size(output_size, least=2),
+        (options.positive(spatial_scale),),
+        options.flag(keep_aspect, "keep_aspect"),
+    )
+
+
+def roi_perspective_transform(
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    keep_aspect: bool = True,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Rectified:
+    """Straighten quadrilaterals, such as lines of text, into rectangles.
+
+    Parameters
+    ----------
+    x : array
+        Features, (N, C, H, W). Its device decides the back end.
+    boxes : array or list
+        (K, 8) or (K, 4, 2): the top-left, top-right, bottom-right and bottom-left corners as x,
+        y, at pixel centres. Also (K, 9) with the image first, or one set per image.
+    output_size : int or (int, int)
+        (h, w), at least 2 each.
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    keep_aspect : bool
+        Use only as many columns as the quad's proportions call for, and leave the rest 0.
+    image_index, boxes_per_image : array, optional
+        The image of each box, (K,), or the number of boxes on each image, (N,).
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    Rectified
+        The named tuple (output, mask, matrix, width). `out` receives `output`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> upside_down = [[3, 3], [0, 3], [0, 0], [3, 0]]
+    >>> rk.roi_perspective_transform(x, [upside_down], 2).output[0, 0]
+    array([[15., 12.],
+           [ 3.,  0.]])
+    """
+    operator = _perspective(output_size, spatial_scale, keep_aspect)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    call = RoiCall(operator, [x], regions, channel_axis)
+    count = call.shape[0]
+    mask, mask_target = call.allocate((count, 1, *operator.size), BOOL)
+    matrix = call.scratch((count, 3, 3), call.job.geometry, False)
+    width = call.scratch((count,), INT64, False)
+    output = call.forward(out, (mask_target, matrix, width))
+    return Rectified(output, native(mask), native(matrix), native(width))
+
+
+def roi_perspective_transform_backward(
+    grad_output: Any,
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    keep_aspect: bool = True,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `roi_perspective_transform`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The features, or just their shape.
+    boxes, output_size, spatial_scale, keep_aspect, ...
+        As in `roi_perspective_transform`.
+    wrt : {"x"} or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        One gradient per name in `wrt`, in the form in which its input was passed.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> grad, quad = np.ones((1, 1, 2, 2)), [[0, 0], [2, 0], [2, 1], [0, 1]]
+    >>> rk.roi_perspective_transform_backward(grad, (1, 1, 2, 3), [quad], 2)[0, 0]
+    array([[1., 0., 1.],
+           [1., 0., 1.]])
+    """
+    operator = _perspective(output_size, spatial_scale, keep_aspect)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)

@@ -1,0 +1,110 @@
+"""Precise RoI Pooling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roikernels._inputs import options
+from roikernels._operators import Precise
+from roikernels._ops.roi_call import Regions, pool, pool_backward
+
+
+def _precise(output_size: Any, spatial_scale: Any, position_sensitive: Any) -> Precise:
+    per_bin = options.flag(position_sensitive, "position_sensitive")
+    return Precise(options.size(output_size), (options.positive(spatial_scale),), per_bin)
+
+
+def prroi_pool(
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    position_sensitive: bool = False,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Integrate the bilinear surface over each bin, as IoU-Net, ATOM and DiMP do.
+
+    Nothing is sampled or rounded, so the result is smooth in the boxes. Pixel centres are at
+    whole coordinates, and the surface falls to 0 one pixel outside the map.
+
+    Parameters
+    ----------
+    x : array
+        Features, (N, C, H, W). Its device decides the back end.
+    boxes : array or list
+        (K, 4) as x1, y1, x2, y2; (K, 5) with the image first; or a list with one set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    position_sensitive : bool
+        Give each bin its own channels, as `psroi_pool` does.
+    image_index, boxes_per_image : array, optional
+        The image of each box, (K,), or the number of boxes on each image, (N,).
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        (K, C, PH, PW), with C / (PH * PW) channels if position-sensitive.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> rk.prroi_pool(x, [[0, 0, 2, 2]], 2)[0, 0]
+    array([[2.5, 3.5],
+           [6.5, 7.5]])
+    """
+    operator = _precise(output_size, spatial_scale, position_sensitive)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    return pool(operator, [x], regions, channel_axis, out)
+
+
+def prroi_pool_backward(
+    grad_output: Any,
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    position_sensitive: bool = False,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradients of `prroi_pool`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The features, or just their shape unless `wrt` has "boxes".
+    boxes, output_size, spatial_scale, position_sensitive, ...
+        As in `prroi_pool`.
+    wrt : {"x", "boxes"} or a tuple of them
+        The gradients to compute.
+
+    Returns
+    -------
+    array, list or tuple
+        One gradient per name in `wrt`, in the form in which its input was passed.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> rk.prroi_pool_backward(np.ones((1, 1, 1, 1)), x, [[0, 0, 2, 2]], 1, wrt="boxes")
+    array([[0.5, 2. , 0.5, 2. ]])
+    """
+    operator = _precise(output_size, spatial_scale, position_sensitive)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt, ("x", "boxes"))

@@ -1,0 +1,235 @@
+"""R-FCN's position-sensitive pooling, plain and deformable."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roikernels._inputs import limits, options
+from roikernels._operators import BinMean, Deformable
+from roikernels._ops.roi_call import Regions, pool, pool_backward
+
+
+def _bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> BinMean:
+    convention = options.choice(convention, "convention", ("paddle", "torchvision"))
+    return BinMean(
+        options.size(output_size), (options.positive(spatial_scale),), convention == "torchvision"
+    )
+
+
+def _deformable(
+    output_size: Any, spatial_scale: Any, group_size: Any, sample_per_part: Any, trans_std: Any
+) -> Deformable:
+    size = options.size(output_size)
+    return Deformable(
+        size,
+        (options.positive(spatial_scale),),
+        size if group_size is None else options.size(group_size, "group_size"),
+        options.integer(sample_per_part, "sample_per_part", 1, limits.SAMPLES),
+        options.finite(trans_std, "trans_std"),
+    )
+
+
+def psroi_pool(
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    convention: str = "paddle",
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Average each bin of each box from its own channel, as R-FCN does.
+
+    Output (c, i, j) is the mean of whole pixels of channel (c * PH + i) * PW + j.
+
+    Parameters
+    ----------
+    x : array
+        Features, (N, C_out * PH * PW, H, W). Its device decides the back end.
+    boxes : array or list
+        (K, 4) as x1, y1, x2, y2; (K, 5) with the image first; or a list with one set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    convention : {"paddle", "torchvision"}
+        Whose rounding of boxes to follow. Paddle's, the paper's, includes the pixel at x2, y2.
+    image_index, boxes_per_image : array, optional
+        The image of each box, (K,), or the number of boxes on each image, (N,).
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        (K, C_out, PH, PW).
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 4, 2, 2)
+    >>> rk.psroi_pool(x, [[0, 0, 1, 1]], 2)[0, 0]
+    array([[ 0.,  5.],
+           [10., 15.]])
+    """
+    operator = _bin_mean(output_size, spatial_scale, convention)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    return pool(operator, [x], regions, channel_axis, out)
+
+
+def psroi_pool_backward(
+    grad_output: Any,
+    x: Any,
+    boxes: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    convention: str = "paddle",
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `psroi_pool`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The features, or just their shape.
+    boxes, output_size, spatial_scale, convention, ...
+        As in `psroi_pool`.
+    wrt : {"x"} or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        One gradient per name in `wrt`, in the form in which its input was passed.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> rk.psroi_pool_backward(np.ones((1, 1, 1, 1)), (1, 1, 1, 4), [[0, 0, 1, 0]], 1)
+    array([[[[0.5, 0.5, 0. , 0. ]]]])
+    """
+    operator = _bin_mean(output_size, spatial_scale, convention)
+    regions = Regions(boxes, image_index, boxes_per_image)
+    return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)
+
+
+def deformable_psroi_pool(
+    x: Any,
+    boxes: Any,
+    offsets: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    group_size: int | Sequence[int] | None = None,
+    sample_per_part: int = 1,
+    trans_std: float = 0.1,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Average bins that learned offsets have moved, as Deformable ConvNets do.
+
+    Parameters
+    ----------
+    x : array
+        Features, (N, C_out * GH * GW, H, W). Its device decides the back end.
+    boxes : array or list
+        (K, 4) as x1, y1, x2, y2; (K, 5) with the image first; or a list with one set per image.
+    offsets : array or None
+        (K, 2 * classes, part_h, part_w) whatever `channel_axis` is, with x before y for each
+        class. None leaves the bins where they are.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    group_size : int or (int, int), optional
+        (GH, GW), by default `output_size`. With 1 every bin reads the same channel.
+    sample_per_part : int
+        Bilinear samples per bin and axis.
+    trans_std : float
+        An offset of 1 moves a bin by this fraction of its box.
+    image_index, boxes_per_image : array, optional
+        The image of each box, (K,), or the number of boxes on each image, (N,).
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        (K, C_out, PH, PW).
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> right = np.array([1.0, 0.0]).reshape(1, 2, 1, 1)
+    >>> rk.deformable_psroi_pool(x, [[1, 1, 2, 2]], right, 1, trans_std=0.5)
+    array([[[[3.5]]]])
+    """
+    operator = _deformable(output_size, spatial_scale, group_size, sample_per_part, trans_std)
+    regions = Regions(boxes, image_index, boxes_per_image, offsets)
+    return pool(operator, [x], regions, channel_axis, out)
+
+
+def deformable_psroi_pool_backward(
+    grad_output: Any,
+    x: Any,
+    boxes: Any,
+    offsets: Any,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float = 1.0,
+    group_size: int | Sequence[int] | None = None,
+    sample_per_part: int = 1,
+    trans_std: float = 0.1,
+    image_index: Any = None,
+    boxes_per_image: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradients of `deformable_psroi_pool`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The features, or just their shape unless `wrt` has "offsets".
+    boxes, offsets, output_size, spatial_scale, group_size, sample_per_part, trans_std, ...
+        As in `deformable_psroi_pool`.
+    wrt : {"x", "offsets"} or a tuple of them
+        The gradients to compute.
+
+    Returns
+    -------
+    array, list or tuple
+        One gradient per name in `wrt`, in the form in which its input was passed.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> grad, offsets = np.ones((1, 1, 1, 1)), np.zeros((1, 2, 1, 1))
+    >>> box = [[1, 1, 2, 2]]
+    >>> rk.deformable_psroi_pool_backward(grad, x, box, offsets, 1, wrt="offsets").ravel()
+    array([0.2, 0.8])
+    """
+    operator = _deformable(output_size, spatial_scale, group_size, sample_per_part, trans_std)
+    regions = Regions(boxes, image_index, boxes_per_image, offsets)
+    allowed = ("x", "offsets")
+    if offsets is None and "offsets" in options.gradient_names(wrt, allowed):
+        raise ValueError("wrt cannot be 'offsets' when offsets is None")
+    return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt, allowed)

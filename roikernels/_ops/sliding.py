@@ -1,0 +1,256 @@
+"""Pooling over sliding windows, in one to three dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roikernels._inputs import options
+from roikernels._inputs.windows import read_windows
+from roikernels._operators import Window
+from roikernels._ops.window_call import Describe, Sizes, pool, pool_backward, pool_double_backward
+
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+def _sliding(
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    maximum: bool,
+    count_include_pad: Any = False,
+) -> Describe:
+    return lambda sides: Window(
+        read_windows(sides, kernel_size, stride, padding, dilation, ceil_mode),
+        maximum,
+        options.flag(count_include_pad, "count_include_pad"),
+    )
+
+
+def max_pool(
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Take the maximum of each sliding window.
+
+    Padding is ignored, and a window with a NaN gives NaN.
+
+    Parameters
+    ----------
+    x : array
+        (N, C, *spatial) with one to three spatial axes. Its device decides the back end.
+    kernel_size : int or one per axis
+        The taps of a window.
+    stride : int or one per axis, optional
+        The step between windows, by default `kernel_size`.
+    padding : int, one int or (before, after) per axis, "valid" or "same"
+        Cells added around the input. "same" gives ceil(size / stride) outputs.
+    dilation : int or one per axis
+        The step between the taps of a window.
+    ceil_mode : bool
+        Keep a last window that overhangs the padding, if it starts on the input.
+    return_indices : bool
+        Also return where each maximum is: int64, flat over the spatial axes of `x`.
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array or (array, array)
+        The maxima, in the type of `x`, and their indices if asked for.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.max_pool(x, 3, 2, 1, return_indices=True)
+    (array([[[3., 3., 4.]]]), array([[[1, 1, 4]]]))
+    """
+    describe = _sliding(kernel_size, stride, padding, dilation, ceil_mode, True)
+    return pool(describe, x, channel_axis, out, return_indices)
+
+
+def max_pool_backward(
+    grad_output: Any,
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    indices: Any = None,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `max_pool`.
+
+    The first of several equal maxima gets the whole gradient.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The input, or just its shape if `indices` is given.
+    kernel_size, stride, padding, dilation, ceil_mode, channel_axis
+        As in `max_pool`.
+    indices : array, optional
+        Those that the forward call returned, which saves searching again.
+    wrt : "x" or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        The gradient of `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.max_pool_backward(np.ones((1, 1, 3)), x, 3, 2, 1)
+    array([[[0., 2., 0., 0., 1.]]])
+    """
+    describe = _sliding(kernel_size, stride, padding, dilation, ceil_mode, True)
+    return pool_backward(describe, grad_output, x, channel_axis, wrt, indices)
+
+
+def avg_pool(
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    channel_axis: int = 1,
+    out: Any = None,
+) -> Any:
+    """Average each sliding window.
+
+    Parameters
+    ----------
+    x : array
+        (N, C, *spatial) with one to three spatial axes. Its device decides the back end.
+    kernel_size : int or one per axis
+        The taps of a window.
+    stride : int or one per axis, optional
+        The step between windows, by default `kernel_size`.
+    padding : int, one int or (before, after) per axis, "valid" or "same"
+        Cells added around the input. "same" gives ceil(size / stride) outputs.
+    dilation : int or one per axis
+        The step between the taps of a window.
+    ceil_mode : bool
+        Keep a last window that overhangs the padding, if it starts on the input.
+    count_include_pad : bool
+        Divide by the taps on the padding as well as those on the input.
+    channel_axis : {1, -1}
+        With -1, `x` and the result have their channels last.
+    out : array, optional
+        A dense array that receives the result.
+
+    Returns
+    -------
+    array
+        The means, (N, C, *outputs).
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> x = np.array([[[1.0, 3.0, 2.0, 0.0, 4.0]]])
+    >>> rk.avg_pool(x, 2, ceil_mode=True)
+    array([[[2., 1., 4.]]])
+    """
+    describe = _sliding(kernel_size, stride, padding, dilation, ceil_mode, False, count_include_pad)
+    return pool(describe, x, channel_axis, out)
+
+
+def avg_pool_backward(
+    grad_output: Any,
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    channel_axis: int = 1,
+    wrt: str | tuple[str, ...] = "x",
+) -> Any:
+    """Compute the gradient of `avg_pool`.
+
+    Parameters
+    ----------
+    grad_output : array
+        The gradient of the pooled output.
+    x : array or tuple
+        The input, or just its shape.
+    kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, channel_axis
+        As in `avg_pool`.
+    wrt : "x" or a tuple of it
+        The gradients to compute.
+
+    Returns
+    -------
+    array or tuple
+        The gradient of `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> rk.avg_pool_backward(np.ones((1, 1, 2)), (1, 1, 5), 2)
+    array([[[0.5, 0.5, 0.5, 0.5, 0. ]]])
+    """
+    describe = _sliding(kernel_size, stride, padding, dilation, ceil_mode, False, count_include_pad)
+    return pool_backward(describe, grad_output, x, channel_axis, wrt)
+
+
+def avg_pool_double_backward(
+    grad_grad_input: Any,
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    channel_axis: int = 1,
+) -> Any:
+    """Compute the gradient of `avg_pool_backward` with respect to its `grad_output`.
+
+    Parameters
+    ----------
+    grad_grad_input : array
+        The gradient of the result of `avg_pool_backward`, shaped as `x`.
+    x : array or tuple
+        The input, or just its shape.
+    kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, channel_axis
+        As in `avg_pool`.
+
+    Returns
+    -------
+    array
+        The gradient of `grad_output`.
+
+    Examples
+    --------
+    >>> import numpy as np, roikernels as rk
+    >>> rk.avg_pool_double_backward(np.array([[[1.0, 3.0, 2.0, 0.0]]]), (1, 1, 4), 2)
+    array([[[2., 1.]]])
+    """
+    describe = _sliding(kernel_size, stride, padding, dilation, ceil_mode, False, count_include_pad)
+    return pool_double_backward(describe, grad_grad_input, x, channel_axis)
