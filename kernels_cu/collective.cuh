@@ -1,0 +1,44 @@
+// Sums over the threads of a warp or block, always in the same order.
+#pragma once
+
+#include "common.cuh"
+
+// The sum of `value` over this lane and those before it. The whole warp calls it.
+template <typename T>
+DEVICE T running_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < WARP; step *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, value, step);
+    if (int(threadIdx.x % WARP) >= step) value += earlier;
+  }
+  return value;
+}
+
+// The sum over each `lanes` consecutive lanes, a power of two. The whole warp calls it.
+template <typename T>
+DEVICE T warp_sum(T value, int lanes = WARP) {
+  for (int step = 1; step < lanes; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
+// The sums over each `team` consecutive threads, a power of two. The whole block calls it.
+template <int threads, typename T, int count>
+DEVICE Pack<T, count> team_sum(Pack<T, count> values, int team) {
+  __shared__ T of_warp[threads / WARP][count];
+  const int warp = threadIdx.x / WARP, warps = team / WARP;
+#pragma unroll
+  for (int i = 0; i < count; ++i) values[i] = warp_sum(values[i], lesser(team, WARP));
+  if (warps <= 1) return values;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    if (threadIdx.x % WARP == 0) of_warp[warp][i] = values[i];
+  }
+  __syncthreads();
+  values = filled_pack<count>(T(0));
+  for (int other = 0; other < warps; ++other) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) values[i] += of_warp[(warp & -warps) + other][i];
+  }
+  return values;
+}
