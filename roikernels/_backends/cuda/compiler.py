@@ -1,0 +1,103 @@
+"""Turns a Kernel into something that CuPy can launch: its source, its options, its module."""
+
+import re
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from roikernels._device import Kernel
+
+_PACKAGE = Path(__file__).parents[2]
+# A wheel carries the folder inside the package, and a checkout beside it.
+KERNEL_FOLDER = (_PACKAGE if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent) / "kernels_cu"
+
+_LOCAL_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
+_INSTALL = (
+    "Run `pip install 'roikernels[cuda12]'`, or 'roikernels[cuda13]' for CUDA 13 "
+    "(beside PyTorch, match torch.version.cuda)."
+)
+
+_lock = threading.Lock()  # CuPy has none around its compiler
+_modules: dict[Kernel, Any] = {}
+
+
+@cache
+def source_of(file: str) -> str:
+    """The text of a file in kernels_cu, with its own headers pasted in.
+
+    CuPy's disk cache ignores the contents of included files, so it would load stale binaries.
+    """
+    return _pasted(KERNEL_FOLDER / file, ())
+
+
+def _pasted(path: Path, includers: tuple[Path, ...]) -> str:
+    # Guards, not a list of files seen, since an #include can sit in a branch of an #if.
+    guard = "PASTED_" + re.sub(r"\W", "_", f"{path.parent.name}_{path.name}")
+    lines = [f"#ifndef {guard}", f"#define {guard}", f'#line 1 "{path.name}"']
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+        if include := _LOCAL_INCLUDE.match(line):
+            header = (path.parent / include[1]).resolve()
+            if header not in includers:
+                lines.append(_pasted(header, (*includers, path)))
+            lines.append(f'#line {number + 1} "{path.name}"')
+        else:
+            lines.append("" if line.strip() == "#pragma once" else line)
+    return "\n".join([*lines, "#endif", ""])
+
+
+def options_of(kernel: Kernel) -> tuple[str, ...]:
+    """The compiler's options. A bool is written as 0 or 1, which `#if` and C++ both read."""
+    values = [(name, v if isinstance(v, str) else int(v)) for name, v in kernel.defines]
+    return ("--std=c++17", *[f"-D{name}={value}" for name, value in values])
+
+
+@cache
+def load_cupy() -> Any:
+    """Import CuPy, or say what stands between this process and a GPU."""
+    try:
+        import cupy
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"GPU arrays need CuPy 14, which could not be imported ({error}). {_INSTALL}"
+        ) from error
+    if int(cupy.__version__.split(".")[0]) < 14:
+        raise ImportError(
+            f"GPU arrays need CuPy 14 or later, but {cupy.__version__} is installed. "
+            f"Uninstall it first. {_INSTALL}"
+        )
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"CuPy cannot reach a GPU ({error}). Check that `nvidia-smi` lists one and shows a "
+            "CUDA version no older than CuPy's, and install or update the NVIDIA driver if not."
+        ) from error
+    return cupy
+
+
+def load_function(kernel: Kernel) -> Any:
+    """The `cupy.RawKernel` for the current device, compiled or read from CuPy's disk cache."""
+    cupy, source = load_cupy(), source_of(kernel.file)
+    with _lock:
+        _require_nvrtc()
+        if kernel not in _modules:
+            _modules[kernel] = cupy.RawModule(code=source, options=options_of(kernel))
+        try:
+            return _modules[kernel].get_function(kernel.name)
+        except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+            if re.search("cannot open source file|could not open source|CUDA headers", str(error)):
+                raise RuntimeError(
+                    f"NVRTC cannot find CUDA's headers, which CuPy does not bring. {_INSTALL}"
+                ) from error
+            raise
+
+
+@cache
+def _require_nvrtc() -> None:
+    try:
+        load_cupy().cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(
+            f"The kernels are compiled by NVRTC, which CuPy could not load ({error}). {_INSTALL}"
+        ) from error

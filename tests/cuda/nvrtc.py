@@ -1,0 +1,90 @@
+"""Compiles a Kernel as `cupy.RawModule` would, but with no GPU, and reads what came out.
+
+python -m tests.cuda.nvrtc FILE.cu ENTRY [NAME=VALUE ...] [--arch 75] [--sass]
+"""
+
+import argparse
+import io
+import os
+import re
+import shutil
+import site
+import subprocess
+import tempfile
+from functools import cache
+from typing import NamedTuple
+
+from roikernels._backends.cuda.compiler import options_of, source_of
+from roikernels._device import Kernel
+
+
+class Compiled(NamedTuple):
+    """One entry point for one architecture. Sizes are in bytes."""
+
+    registers: int
+    spills: int
+    local_memory: int
+    static_shared: int
+    warnings: list[str]
+    name: str
+    cubin: bytes
+
+    def sass(self):
+        """The instructions, one a line."""
+        wheels = [f"{folder}/nvidia/cu13/bin" for folder in site.getsitepackages()]
+        path = os.pathsep.join([*wheels, os.environ["PATH"]])
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.cubin + b"\0")  # CuPy drops the last byte
+            file.flush()
+            command = [shutil.which("cuobjdump", path=path), "-sass", "-fun", self.name, file.name]
+            listing = subprocess.check_output(command, text=True, env={**os.environ, "PATH": path})
+        return "\n".join(map(" ".join, re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing)))
+
+
+@cache
+def _compile(file, options, arch):
+    import cupy
+
+    options = cupy._core.core.assemble_cupy_compiler_options(options)
+    options += ("-ftz=true", f"-arch=sm_{arch}", "--device-as-default-execution-space")
+    program = cupy.cuda.compiler._NVRTCProgram(source_of(file), file, method="cubin")
+    log = io.StringIO()
+    cubin, _ = program.compile((*options, "--ptxas-options=-v"), log)
+    return cubin, log.getvalue()
+
+
+def compile_kernel(kernel, arch=90):
+    cubin, log = _compile(kernel.file, options_of(kernel), arch)
+    report = log.split(f"Compiling entry function '{kernel.name}'")[1].split("Compiling entry")[0]
+
+    def total(pattern):
+        return sum(map(int, re.findall(pattern, report)))
+
+    return Compiled(
+        registers=total(r"Used (\d+) registers"),
+        spills=total(r"(\d+) bytes spill"),
+        local_memory=total(r"(\d+) bytes stack frame"),
+        static_shared=total(r"(\d+) bytes smem"),
+        warnings=[line for line in log.splitlines() if "warning" in line.lower()],
+        name=kernel.name,
+        cubin=cubin,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file")
+    parser.add_argument("entry")
+    parser.add_argument("defines", nargs="*", metavar="NAME=VALUE")
+    parser.add_argument("--arch", type=int, default=90)
+    parser.add_argument("--sass", action="store_true")
+    args = parser.parse_args()
+    defines = tuple(tuple(define.split("=", 1)) for define in args.defines)
+    compiled = compile_kernel(Kernel(args.file, args.entry, defines), args.arch)
+    if args.sass:
+        print(compiled.sass())
+    print(*[f"{name}={value}" for name, value in zip(Compiled._fields[:5], compiled, strict=False)])
+
+
+if __name__ == "__main__":
+    main()

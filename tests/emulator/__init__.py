@@ -1,0 +1,56 @@
+"""Runs the files of kernels_cu on the CPU, more strictly than a GPU would.
+
+A kernel raises `KernelError` for an access outside its arrays, a write to an input, a misaligned
+access, a race in shared memory, a divergent barrier or warp function, signed overflow, a cast of
+NaN or a huge value to an integer, a launch that sm_75 would refuse, or parameters that differ
+from their ctypes twin. New arrays and shared memory start as poison. It needs g++ on x86-64 Linux.
+"""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+from roikernels._device import DeviceArray
+from tests.emulator.build import AVAILABLE, KernelError
+from tests.emulator.memory import holds_poison
+from tests.emulator.runtime import RUNTIME, EmulatedRuntime
+
+__all__ = [
+    "AVAILABLE",
+    "RUNTIME",
+    "EmulatedRuntime",
+    "KernelError",
+    "emulate_cuda",
+    "holds_poison",
+    "on_device",
+]
+
+
+def on_device(array):
+    """Mark an array as GPU memory. Kernels read it in place and may not write to it."""
+    return RUNTIME.wrap(np.asarray(array))
+
+
+@contextmanager
+def emulate_cuda(reverse=False, limits=None):
+    """Send NumPy features through the CUDA back end and into the emulator.
+
+    `reverse` runs blocks, warps and lanes last to first. `limits` replaces `limits.current`.
+    """
+    from roikernels._inputs import arrays
+
+    read_data = arrays.read_data
+
+    def read_as_device_data(value, name):
+        array = read_data(value, name)
+        if isinstance(array, DeviceArray):
+            return array
+        return RUNTIME.wrap(array, writable=name == "out")
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(arrays, "read_data", read_as_device_data))
+        patches.enter_context(patch.object(RUNTIME, "reverse", reverse))
+        if limits is not None:
+            patches.enter_context(patch("roikernels._backends.cuda.limits.current", limits))
+        yield RUNTIME
