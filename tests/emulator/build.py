@@ -39,13 +39,17 @@ _KERNEL_FLAGS = (
     *("-include", "cuda_functions.h", "-include", "signature.h", "-Wl,-T,layout.ld"),
 )
 
-# The three constructs that no macro can express.
+# The constructs that no macro can express.
 _REWRITES = (
     (r"#\s*include\s*<cuda_(fp|bf)16\.h>", ""),
     (
         r"extern\s+(?:__align__\(\w+\)\s+)?__shared__\s+(?:(?:__align__|alignas)\(\w+\)\s+)?"
         r"([\w :<>]+?)\s+(\w+)\[\]",
         r"\1* const \2 = (\1*)emulator::dynamic_shared",
+    ),
+    (
+        r"(?<=[;{\n])( *)__shared__ +(?!__align__|alignas)([\w :<>]+?) +(\w+)((?:\[[^];]+\])+);",
+        r"\1static emulator::LeastAligned<\2\4> \3_; static constexpr auto& \3 = \3_.value;",
     ),
     (
         r"__launch_bounds__(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))([^{;]*\{)",

@@ -92,6 +92,13 @@ struct Narrow {
   operator float() const { return Format::widen(bits); }
 };
 
+// g++ would align a shared array to 16 bytes. A GPU promises only its element's alignment.
+template <class Array>
+struct alignas(alignof(Array) < 16 ? 16 : alignof(Array)) LeastAligned {
+  char skew[alignof(Array) % 16];
+  Array value;
+};
+
 template <class T>
 struct alignas(4) Pair {
   T x, y;
