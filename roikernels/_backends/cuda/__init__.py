@@ -49,9 +49,9 @@ class CudaBackend:
         indices: DeviceArray | None,
         channels_last: bool,
     ) -> None:
-        from roikernels._backends.cuda.window import pool_forward
+        from roikernels._backends.cuda.window import pool
 
-        pool_forward(self.runtime, window, x, out, indices, channels_last)
+        pool(self.runtime, window, x, out, indices, channels_last, backward=False)
 
     def window_backward(
         self,
@@ -61,6 +61,6 @@ class CudaBackend:
         grad_x: DeviceArray,
         channels_last: bool,
     ) -> None:
-        from roikernels._backends.cuda.window import pool_backward
+        from roikernels._backends.cuda.window import pool
 
-        pool_backward(self.runtime, window, grad, indices, grad_x, channels_last)
+        pool(self.runtime, window, grad, grad_x, indices, channels_last, backward=True)

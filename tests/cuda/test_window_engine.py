@@ -1,0 +1,156 @@
+"""The seams of the CUDA window kernels, in the emulator."""
+
+import numpy as np
+import pytest
+
+import roikernels
+from roikernels._backends.cuda.limits import Limits
+from roikernels._backends.cuda.window import plan_window
+from roikernels._backends.cuda.window_any import ratio
+from roikernels._operators import Window, WindowAxis
+from roikernels._types import FLOAT32
+from tests import reference
+from tests.cuda.seams import emulated
+from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits
+
+
+def with_ties_and_nans(shape, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 5, shape).astype(dtype)
+    if x.dtype.kind == "f":
+        x[rng.random(shape) < 0.02] = np.nan
+        x[rng.random(shape) < 0.1] = -np.inf
+        x[0, 0] = -np.inf
+    return x
+
+
+def check(name, shape, *args, layout="dense", dtype="float32", setting="usual", **options):
+    """Compare both directions with the reference, and return the kernels that ran."""
+    rng, place = np.random.default_rng(1), LAYOUTS[layout]
+    is_maximum = "max" in name
+    x = with_ties_and_nans(shape, dtype) if is_maximum else (9 * rng.random(shape)).astype(dtype)
+    forward, backward = getattr(roikernels, name), getattr(roikernels, f"{name}_backward")
+    want = getattr(reference, name)(x, *args, **options)
+    grad = rng.standard_normal(want.shape).astype(np.result_type(dtype, np.float16))
+    with emulated(setting) as kernels:
+        assert_close(forward(place(x), *args, **options), want)
+        if is_maximum:
+            got = forward(place(x), *args, return_indices=True, **options)
+            assert_close(got, getattr(reference, name)(x, *args, return_indices=True, **options))
+        got = backward(place(grad), place(x), *args, **options)
+        assert_close(got, getattr(reference, f"{name}_backward")(grad, x, *args, **options))
+        return [kernel for kernel in kernels() if kernel.file.startswith("window")]
+
+
+def names(kernels):
+    return {kernel.name for kernel in kernels}
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize(
+    ("shape", "window", "options", "vectors"),
+    [
+        ((2, 3, 14, 16), (3, 2, 1), {}, (1, 1)),
+        ((2, 3, 9, 16), (3, 2, 0), {"dtype": "float16"}, (1, 0)),
+        ((2, 3, 11, 7), (3, 1, 1), {}, (0, 0)),
+        ((1, 2, 6, 8), (2, 2, 1), {}, (0, 0)),
+        ((1, 2, 5, 6, 8), (3, 2, 1), {"ceil_mode": True}, (0, 0)),
+        ((2, 3, 8, 8), (2, 2, 0), {"layout": "offset"}, (0, 0)),
+        ((2, 8, 7, 9), (3, 2, 1), {"layout": "innermost", "dtype": "float16"}, (0, 0)),
+        ((3, 5, 13, 9), (3, 1, 1), {"layout": "innermost", "setting": "cramped"}, (0, 0)),
+        ((2, 3, 24), (3, 1, "same"), {"dtype": "uint8"}, (1, 1)),
+    ],
+)
+def test_common_windows(name, shape, window, options, vectors):
+    kernels = check(name, shape, *window, **options)
+    assert names(kernels) == {"window_patch"}
+    defines = dict(kernels[0].defines)
+    assert (defines["SOURCE_VECTOR"], defines["TARGET_VECTOR"]) == vectors
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("setting", ["usual", "cramped"])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 3), (4, 6), (6, 4), (5, 1), (3, 3)])
+def test_strides_and_dilations_with_and_without_common_factors(name, setting, stride, dilation):
+    options = {"dilation": dilation, "ceil_mode": True, "setting": setting}
+    if name == "avg_pool":
+        options["count_include_pad"] = True
+    kernels = check(name, (1, 2, 19, 26), (4, 5), stride, [(2, 1), (3, 0)], **options)
+    assert "window_any" in names(kernels)
+
+
+@pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+@pytest.mark.parametrize(("channels", "layout"), [(3, "dense"), (12, "innermost")])
+def test_large_windows_are_split_among_blocks(name, channels, layout):
+    for shape, size in [((5, 9, 13), (2, 2, 3)), ((1, 2, 3), (3, 7, 8))]:
+        kernels = check(name, (1, channels, *shape), size, layout=layout, setting="cramped")
+        assert names(kernels) == {"window_any", "window_finish"}
+
+
+@pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+@pytest.mark.parametrize("shape", [(2, 4, 7, 7), (4, 75, 3, 3), (1, 4, 33, 31), (1, 3, 7, 7)])
+def test_planes_that_straddle_vectors(name, shape):
+    assert names(check(name, shape, 1)) == {"global_forward", "global_backward"}
+
+
+@pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+def test_global_pooling_with_channels_last(name):
+    kernels = check(name, (3, 12, 7, 7), 1, layout="innermost", setting="cramped")
+    assert "global_backward" in names(kernels)
+
+
+def test_a_long_sum_stays_accurate():
+    x = np.full((1, 1, 1200, 1200), 0.1, np.float32)
+    with emulated():
+        assert roikernels.adaptive_avg_pool(x, 1).item() == pytest.approx(0.1, rel=1e-6)
+
+
+def test_a_huge_kernel_costs_only_its_taps_on_the_input():
+    x, kernel = np.arange(6, dtype=np.float32).reshape(1, 1, 2, 3), 2**20
+    with emulated():
+        got = roikernels.avg_pool(x, kernel, 1, "same")
+        grad = roikernels.avg_pool_backward(np.ones_like(x), x, kernel, 1, "same")
+    assert_close(got, np.full(x.shape, 2.5))
+    assert_close(grad, np.ones(x.shape))
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1), ((4, 5), 3, 1), ((14, 16), 1, 0)])
+def test_wrong_indices_only_lose_their_gradient(window):
+    x = np.random.default_rng(2).random((2, 3, 14, 16), np.float32)
+    with emulated():
+        out, indices = roikernels.max_pool(x, *window, return_indices=True)
+        for error in (2**32, -(2**32), -(2**63), 14 * 16, 2**31):
+            wrong = indices.copy()
+            wrong[0] += error
+            got = roikernels.max_pool_backward(out, x, *window, indices=wrong)
+            want = roikernels.max_pool_backward(out, x, *window, indices=indices)
+            want[0] = 0
+            assert_same_bits(got, want)
+
+
+def test_64_bit_integers_are_not_rounded():
+    x = (2**62 + np.array([0, 1, 3, 2])).reshape(1, 1, 4)
+    with emulated():
+        assert (roikernels.max_pool(x, 2) - 2**62).tolist() == [[[1, 3]]]
+
+
+@pytest.mark.parametrize(
+    "axis",
+    [
+        WindowAxis(2**31 + 2, 2**30 + 1, 2, 2),
+        WindowAxis(2**31 + 2, 1, 2**31 + 2),
+        WindowAxis(2**31 + 2, 7, 0),
+        WindowAxis(4, 4, 2**20, before=2**32, after=2**32, dilation=2**13),
+    ],
+)
+def test_positions_past_32_bits_get_wide_offsets(axis):
+    types = (FLOAT32, FLOAT32)
+    plan = plan_window(Window((axis,), False), (1, 1), False, *types, False, False, True, Limits())
+    assert {dict(step.launch.kernel.defines)["OFFSET"] for step in plan.steps} == {"int64"}
+
+
+def test_a_ratio_estimates_a_product_past_64_bits_to_within_one():
+    numerator, denominator, n = 2**40 + 12345, 2**37 - 1, 2**36 + 7
+    parts = ratio(numerator, denominator)
+    estimate = n * parts.whole + (n * parts.scaled >> 64)
+    assert n * numerator // denominator - estimate in (0, 1)
