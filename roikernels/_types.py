@@ -8,6 +8,8 @@ from roikernels._device import DType
 
 BOOL, UINT8, INT64 = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# A plain float32 sum of more terms than this can drift past 1e-5, so the CPU sums them in float64.
+LONG_SUM = 256
 
 
 @cache

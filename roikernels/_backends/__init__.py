@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -68,14 +69,12 @@ def _cuda(runtime: Runtime) -> Backend[Any]:
 def _load(name: str) -> Backend[Any]:
     from roikernels._backends.cpu import CpuBackend
 
-    if name == "numpy":
-        from roikernels._backends.numpy import ENGINES
-    else:
+    if name == "numba":
         try:
-            from roikernels._backends.numba import ENGINES
+            import_module("numba")
         except ImportError as error:
             raise ImportError(
                 f"the Numba back end cannot be loaded ({error}): install it with "
                 f"`pip install numba`, or set {_VARIABLE}=numpy"
             ) from error
-    return CpuBackend(ENGINES)
+    return CpuBackend(f"{__name__}.{name}")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._device import Array, DeviceArray, Runtime, Shape
+from roikernels._inputs import limits
 from roikernels._inputs.arrays import check_device, read_array
 
 UPRIGHT, ROTATED, QUAD = 4, 5, 8  # numbers per box
@@ -49,6 +50,8 @@ def read_form(
         parts = [_read_part(boxes, "boxes", numbers, runtime)]
         total, has_image_column = parts[0].shape[0], parts[0].shape[1] == numbers + 1
 
+    if total > limits.BOXES:
+        raise ValueError(f"boxes must number at most {limits.BOXES}, got {total}")
     given = (has_image_column, is_per_image, image_index is not None, boxes_per_image is not None)
     if sum(given) > 1:
         names = ("an image column", "a list per image", "image_index", "boxes_per_image")

@@ -5,3 +5,4 @@ OUTPUT_SIDE = 2**15  # bins per axis of an RoI operator
 COORDINATE = 2**24  # the last whole number up to which float32 tells pixels apart
 SAMPLES = 1024
 WINDOW = 2**20  # span, stride and padding, unless the axis itself is longer
+BOXES = 2**30

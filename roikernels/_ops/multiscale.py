@@ -147,7 +147,7 @@ def multiscale_roi_align_backward(
         The gradient of the pooled output.
     x : list of arrays or of tuples
         The features, or just their shape unless `wrt` has "boxes".
-    boxes, output_size, spatial_scales, sampling_ratio, aligned, canonical_size, canonical_level, levels, ...
+    boxes, output_size, spatial_scales, sampling_ratio, aligned, ...
         As in `multiscale_roi_align`.
     wrt : {"x", "boxes"} or a tuple of them
         The gradients to compute.

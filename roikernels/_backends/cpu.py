@@ -1,0 +1,179 @@
+"""What the two CPU back ends share: geometry in, one engine's loops out.
+
+A set of engines is a package with the modules `copying`, `separable`, `planes`, `deformable`,
+`warp`, `bin_max` and `window`. Their arrays have the axes (N, C, *spatial), and the gradients that
+they write are in the type of the sums.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from roikernels._backends.interface import HostBoxes, RoiEngine, RoiJob
+from roikernels._device import DType, HostArray, Shape
+from roikernels._geometry.batches import tap_batches, warp_batches
+from roikernels._geometry.deformable import frames_of
+from roikernels._geometry.quads import rectify
+from roikernels._geometry.windows import most_overlap
+from roikernels._operators import BinMax, BinMean, Deformable, Perspective, Rotated, Window
+from roikernels._types import FLOAT64, LONG_SUM, sum_type
+
+# NaN and infinity in the features are values like any other.
+_quietly = np.errstate(all="ignore")
+
+
+class CpuBackend:
+    def __init__(self, package: str) -> None:
+        self._package = package
+        self._modules: dict[str, Any] = {}
+
+    def engine(self, name: str) -> Any:
+        """Import an engine at its first use, so that a call loads only what it needs."""
+        if name not in self._modules:
+            self._modules[name] = import_module(f"{self._package}.{name}")
+        return self._modules[name]
+
+    def empty(self, shape: Shape, dtype: DType, strides: Shape) -> HostArray:
+        return np.ndarray(shape, dtype, strides=strides if all(shape) else None)
+
+    @_quietly
+    def copy(self, source: HostArray, target: HostArray) -> None:
+        self.engine("copying").copy(source, target)
+
+    def zero(self, target: HostArray) -> None:
+        target.fill(0)
+
+    @contextmanager
+    def summing(self, target: HostArray, dtype: DType) -> Iterator[HostArray]:
+        """Lend an array of `dtype` to sum in, and round it into `target` once."""
+        sums = target if target.dtype == dtype else np.empty_like(target, dtype)
+        yield sums
+        if sums is not target:
+            self.copy(sums, target)
+
+    def roi_engine(self, job: RoiJob) -> RoiEngine[HostArray]:
+        if isinstance(job.operator, Deformable):
+            return _DeformableEngine(self, job)
+        if isinstance(job.operator, Perspective | Rotated):
+            return _WarpEngine(self, job)
+        return (_BinMaxEngine if isinstance(job.operator, BinMax) else _TapEngine)(self, job)
+
+    @_quietly
+    def window_forward(
+        self,
+        window: Window,
+        x: HostArray,
+        out: HostArray,
+        indices: HostArray | None,
+        channels_last: bool,
+    ) -> None:
+        self.engine("window").forward(window, x, out, indices, channels_last)
+
+    @_quietly
+    def window_backward(
+        self,
+        window: Window,
+        grad: HostArray,
+        indices: HostArray | None,
+        grad_x: HostArray,
+        channels_last: bool,
+    ) -> None:
+        is_long = math.prod(map(most_overlap, window.axes)) > LONG_SUM
+        with self.summing(grad_x, FLOAT64 if is_long else sum_type(grad_x.dtype)) as sums:
+            self.engine("window").backward(window, grad, indices, sums, channels_last)
+
+
+class _Engine:
+    def __init__(self, backend: CpuBackend, job: RoiJob) -> None:
+        assert isinstance(job.boxes, HostBoxes)
+        self.backend, self.job, self.boxes = backend, job, job.boxes
+        self.operator: Any = job.operator
+
+    def sides(self, level: int = 0) -> tuple[int, int]:
+        return self.job.shapes[level][2], self.job.shapes[level][3]
+
+    @_quietly
+    def backward(self, grad: HostArray, grad_maps: list[Any], places: HostArray | None) -> None:
+        for level, target in enumerate(grad_maps):
+            with self.backend.summing(target, sum_type(target.dtype)) as sums:
+                self.spread(grad, sums, level, places)
+
+    def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
+        raise NotImplementedError
+
+    def geometry_gradient(self, grad: HostArray, maps: list[Any], out: HostArray) -> None:
+        raise NotImplementedError
+
+
+class _TapEngine(_Engine):
+    def loops(self) -> Any:
+        per_bin = isinstance(self.operator, BinMean) or self.operator.per_bin
+        return self.backend.engine("planes" if per_bin else "separable")
+
+    def batches(self, level: int, with_slopes: bool = False) -> Any:
+        return tap_batches(self.operator, self.boxes, level, self.sides(level), with_slopes)
+
+    @_quietly
+    def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
+        for level, x in enumerate(maps):
+            self.loops().forward(x, self.batches(level), out)
+
+    def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
+        self.loops().backward(grad, self.batches(level), sums)
+
+    @_quietly
+    def geometry_gradient(self, grad: HostArray, maps: list[Any], out: HostArray) -> None:
+        out.fill(0)
+        for level, x in enumerate(maps):
+            self.loops().box_gradient(grad, x, self.batches(level, True), out[:, -4:])
+
+
+class _BinMaxEngine(_Engine):
+    @_quietly
+    def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
+        batches = tap_batches(self.operator, self.boxes, 0, self.sides())
+        self.backend.engine("bin_max").forward(maps[0], batches, out, *extras)
+
+    def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
+        self.backend.engine("bin_max").backward(grad, places, sums)
+
+
+class _WarpEngine(_Engine):
+    @_quietly
+    def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
+        batches = warp_batches(self.operator, self.boxes, self.sides())
+        self.backend.engine("warp").forward(maps[0], batches, out, *extras[:1])
+        if extras:
+            corners = self.boxes.coordinates * self.operator.scales[0]
+            extras[1][...], extras[2][...] = rectify(self.operator, corners)
+
+    def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
+        batches = warp_batches(self.operator, self.boxes, self.sides())
+        self.backend.engine("warp").backward(grad, batches, sums)
+
+
+class _DeformableEngine(_Engine):
+    @_quietly
+    def __init__(self, backend: CpuBackend, job: RoiJob) -> None:
+        super().__init__(backend, job)
+        offsets = job.offsets
+        if offsets is None:
+            offsets = np.zeros((job.box_count, 2, 1, 1), job.geometry)
+        frames = frames_of(self.operator, self.boxes.coordinates, offsets.shape[2:])
+        self.loops = backend.engine("deformable")
+        self.geometry = self.operator, frames, offsets, self.boxes.image
+
+    @_quietly
+    def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
+        self.loops.forward(*self.geometry, maps[0], out)
+
+    def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
+        self.loops.backward(*self.geometry, grad, sums)
+
+    @_quietly
+    def geometry_gradient(self, grad: HostArray, maps: list[Any], out: HostArray) -> None:
+        self.loops.offset_gradient(*self.geometry, grad, maps[0], out)

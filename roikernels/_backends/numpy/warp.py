@@ -1,0 +1,168 @@
+"""Bilinear samples through a matrix, a piece of the spans at a time.
+
+Values are (C, spans, samples) in shape. In memory the channels are innermost if there are many,
+so that NumPy's inner loops are long either way.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from roikernels._backends.numpy.indexing import add_at, flat, pieces
+from roikernels._device import DType, HostArray, Shape
+from roikernels._geometry.batches import Batch
+from roikernels._geometry.ragged import equal_runs
+from roikernels._geometry.warps import Warps
+from roikernels._types import FLOAT64, LONG_SUM, sum_type
+
+_MANY_CHANNELS = 8
+
+
+class _Samples(NamedTuple):
+    """Spans of boxes that sample alike, from the same first column to the longest one's end."""
+
+    box: HostArray  # (spans,), as is row
+    row: HostArray
+    columns: HostArray  # (samples,): the bin of each
+    share: float  # of each sample in its bin
+    inside: HostArray  # (spans, samples), as are the rest
+    pixel: HostArray  # the top-left one of the four, flat over (N, H, W)
+    down: HostArray  # the weight of the lower two
+    right: HostArray
+
+
+def _samples(batches: Iterable[Batch[Warps]], shape: Shape, dtype: DType) -> Iterator[_Samples]:
+    channels, height, width = shape[1:]
+    for box, image, warps in batches:
+        owner = np.arange(len(box)).repeat(np.diff(warps.start))
+        v, first, stop = warps.spans.T
+        keys = (warps.samples[:, 0] << 32) + warps.samples[:, 1]
+        order = np.lexsort((first, keys[owner]))
+        order = order[stop[order] > first[order]]
+        if not len(order):
+            continue
+        changes = np.diff(keys[owner[order]], prepend=0) | np.diff(first[order], prepend=0)
+        for run in equal_runs((changes != 0).cumsum()):
+            alike = order[run]
+            tall, wide = warps.samples[owner[alike[0]]].tolist()
+            start, length = first[alike[0]], stop[alike].max() - first[alike[0]]
+            for some in pieces(len(alike), length * max(channels, _MANY_CHANNELS)):
+                spans = alike[some]
+                k, u = owner[spans], np.arange(start, stop[spans].max())
+                matrix = warps.matrix[k].transpose(1, 2, 0)[..., None]
+                x, y, depth = matrix[:, 0] * u + (matrix[:, 1] * v[spans, None] + matrix[:, 2])
+                inside = u < stop[spans, None]
+                row, down = _locate(y / depth, height, warps.margin, inside, dtype)
+                column, right = _locate(x / depth, width, warps.margin, inside, dtype)
+                pixel = ((row + image[k, None] * height) * width + column).astype(np.int64)
+                share = 1 / (tall * wide)
+                yield _Samples(
+                    box[k], v[spans] // tall, u // wide, share, inside, pixel, down, right
+                )
+
+
+def _locate(
+    position: HostArray, side: int, margin: float, inside: HostArray, dtype: DType
+) -> tuple[HostArray, HostArray]:
+    """The lower of two pixels on the map and the higher one's weight. Narrows `inside`."""
+    if not (position.min() >= 0 and position.max() < side - 1):
+        inside &= (position >= -margin) & (position <= side - 1 + margin)
+        position = np.fmin(np.fmax(position, 0), side - 1)
+        below = np.minimum(np.floor(position), max(side - 2, 0))
+    else:
+        below = np.floor(position)
+    return below, (position - below).astype(dtype)
+
+
+def _corners(shape: Shape) -> list[int]:
+    right, down = int(shape[3] > 1), shape[3] * (shape[2] > 1)
+    return [0, right, down, down + right]
+
+
+def _places(array: HostArray, pixel: HostArray) -> tuple[HostArray, int]:
+    """(C, *pixel.shape) places in the memory of `array`, and the step between pixels."""
+    channels, plane = array.shape[1], array.shape[2] * array.shape[3]
+    planes = np.arange(channels)[:, None, None]
+    if not array.flags.c_contiguous:
+        return pixel * channels + planes, channels
+    if len(array) > 1:
+        pixel = pixel + pixel // plane * (plane * (channels - 1))
+    return pixel + planes * plane, 1
+
+
+def _read_corners(x: HostArray, pixel: HostArray) -> list[HostArray]:
+    if x.shape[1] >= _MANY_CHANNELS and not x.flags.c_contiguous:
+        table = x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1])
+        return [table[n:].take(pixel, axis=0).transpose(2, 0, 1) for n in _corners(x.shape)]
+    places, step = _places(x, pixel)
+    return [flat(x)[0][n * step :].take(places) for n in _corners(x.shape)]
+
+
+def forward(
+    x: HostArray, batches: Iterable[Batch[Warps]], out: HostArray, mask: HostArray | None = None
+) -> None:
+    dtype = sum_type(x.dtype)
+    if x.shape[1] >= _MANY_CHANNELS and 4 * out.size > x.size:
+        x = np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    if mask is not None:
+        mask.fill(False)
+    out.fill(0)
+    for batch in batches:
+        most = batch.geometry.samples.prod(axis=1).max()
+        if most > 1:
+            sums_type = FLOAT64 if most > LONG_SUM else dtype
+            sums = np.zeros((len(batch.box), *out.shape[2:], out.shape[1]), sums_type)
+            rows, batch = batch.box, batch._replace(box=np.arange(len(batch.box)))
+        for samples in _samples([batch], x.shape, dtype):
+            stretch = slice(samples.columns[0], samples.columns[-1] + 1)
+            if mask is not None:
+                mask[samples.box, 0, samples.row, stretch] = samples.inside
+            values = _interpolate(_read_corners(x, samples.pixel), samples)
+            if most > 1:
+                _add_to_bins(sums[:, :, stretch], samples, values.transpose(1, 2, 0))
+            else:
+                out[samples.box, :, samples.row, stretch] = values.transpose(1, 0, 2)
+        if most > 1:
+            out[rows] = sums.transpose(0, 3, 1, 2)
+
+
+def _weights(samples: _Samples) -> list[HostArray]:
+    down = samples.down * samples.share
+    up, left = samples.share - down, 1 - samples.right
+    return [up * left, up * samples.right, down * left, down * samples.right]
+
+
+def _interpolate(corners: list[HostArray], samples: _Samples) -> HostArray:
+    total, *others = (corner.astype(samples.down.dtype, copy=False) for corner in corners)
+    first, *weights = _weights(samples)
+    total *= first
+    for values, weight in zip(others, weights, strict=True):
+        values *= weight
+        total += values
+    if not samples.inside.all():
+        total[:, ~samples.inside] = 0
+    return total
+
+
+def _add_to_bins(sums: HostArray, samples: _Samples, values: HostArray) -> None:
+    """Add (spans, samples, C) to (boxes, PH, the bins that they reach, C)."""
+    bins, columns = sums.shape[2], samples.columns
+    each = len(columns) // bins
+    if np.array_equal(columns, columns[0] + np.arange(bins).repeat(each)):
+        lines = values.reshape(len(values), bins, each, -1).sum(axis=2, dtype=sums.dtype)
+    else:
+        edges = np.flatnonzero(np.diff(columns, prepend=-1))
+        lines = np.add.reduceat(values, edges, axis=1, dtype=sums.dtype)
+    for run in equal_runs(samples.box * sums.shape[1] + samples.row):
+        sums[samples.box[run.start], samples.row[run.start]] += lines[run].sum(axis=0)
+
+
+def backward(grad: HostArray, batches: Iterable[Batch[Warps]], grad_x: HostArray) -> None:
+    grad_x.fill(0)
+    for samples in _samples(batches, grad_x.shape, grad_x.dtype):
+        upstream = grad[samples.box, :, samples.row].take(samples.columns, axis=2)
+        upstream = np.where(samples.inside, upstream.transpose(1, 0, 2), 0).astype(grad_x.dtype)
+        places, step = _places(grad_x, samples.pixel)
+        for corner, weight in zip(_corners(grad_x.shape), _weights(samples), strict=True):
+            add_at(flat(grad_x)[0][corner * step :], places, upstream * weight)

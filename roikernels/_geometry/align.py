@@ -1,0 +1,88 @@
+"""RoIAlign's samples, merged into taps so that a bin reads each pixel once."""
+
+import numpy as np
+
+from roikernels._device import HostArray
+from roikernels._geometry import ragged
+from roikernels._geometry.taps import Bins, Taps, edges_by_bin
+from roikernels._operators import Align
+
+# In float32 a position near 2**24 is off by up to 4 pixels, which is 8 adaptive samples.
+_CLIP_MARGIN = 12
+
+
+def align_taps(
+    operator: Align, boxes: HostArray, scale: float, bins: Bins, with_slopes: bool
+) -> Taps:
+    low, high = edges_by_bin(boxes * scale - (0.5 if operator.aligned else 0), bins)
+    size = high - low
+    is_held = np.zeros(size.shape, bool) if operator.aligned else size < 1
+    size[is_held] = 1
+    width = size / bins.total
+    origin = low + bins.number * width
+
+    if operator.samples:
+        samples = np.full_like(width, operator.samples)
+        first, count = np.zeros(width.shape, np.int64), samples.astype(np.int64)
+    else:
+        samples = np.maximum(np.ceil(width), 0)
+        first, count = _samples_near_map(origin, width, samples, bins.side)
+    owner = np.arange(count.size).repeat(count.ravel())
+    centre = ragged.ranges(first, count, ragged.row_starts(count)).astype(boxes.dtype) + 0.5
+    width, samples = width.take(owner), samples.take(owner)
+    if operator.samples and (size < 0).any():
+        centre = np.where(width < 0, samples - centre, centre)  # so that positions rise
+    position = origin.take(owner) + centre * width / samples
+    side = np.tile(bins.side, len(boxes)).take(owner)
+    kept = (position >= -1) & (position <= side)
+    if not kept.all():
+        owner, centre, samples = owner[kept], centre[kept], samples[kept]
+        position, side = position[kept], side[kept]
+
+    clamped = np.minimum(np.maximum(position, 0), side - 1)
+    below = np.floor(clamped)
+    merge = _Merge(owner, below.astype(np.int64), below < side - 1, count.size)
+    share = 1 / samples
+    above = (clamped - below) * share
+    weight = merge.sum(share - above, above).astype(boxes.dtype)
+    if not with_slopes:
+        return Taps(merge.start, merge.pixel, weight)
+
+    rate = np.where((position >= 0) & (position < side - 1), share.astype(np.float64), 0) * scale
+    place = owner % len(bins.axis)
+    along = (bins.number.take(place) + centre / samples.astype(np.float64)) / bins.total.take(place)
+    along[is_held.take(owner)] = 0
+    slopes = [merge.sum(-part, part) for part in (rate * (1 - along), rate * along)]
+    return Taps(merge.start, merge.pixel, weight, np.array(slopes, boxes.dtype))
+
+
+def _samples_near_map(
+    origin: HostArray, width: HostArray, samples: HostArray, side: HostArray
+) -> tuple[HostArray, HostArray]:
+    """The first sample and the count that cover the map, so that a huge box costs no more."""
+    if samples.max() <= _CLIP_MARGIN:
+        return np.zeros(samples.shape, np.int64), samples.astype(np.int64)
+    step = np.where(samples > 1, width / samples.astype(np.float64), 1)
+    first = np.clip(np.floor((-1 - origin) / step) - _CLIP_MARGIN, 0, samples).astype(np.int64)
+    stop = np.clip(np.ceil((side - origin) / step) + _CLIP_MARGIN, 0, samples).astype(np.int64)
+    return first, stop - first
+
+
+class _Merge:
+    """Gives each sample a slot for the pixel below it; the pixel above has the next slot."""
+
+    def __init__(self, owner: HostArray, below: HostArray, has_above: HostArray, bins: int) -> None:
+        # Pixels rise within a bin, so a sample adds only those past its predecessor's last.
+        last = below + has_above
+        added = has_above + 1
+        gain = last[1:] - last[:-1]
+        np.minimum(added[1:], gain, out=added[1:], where=owner[1:] == owner[:-1])
+        self.above = added.cumsum() - 1
+        self.below = self.above - has_above
+        self.start = ragged.row_starts(np.bincount(owner, added, bins).astype(np.int64))
+        self.pixel = np.empty(self.start[-1], np.int64)
+        self.pixel[self.below], self.pixel[self.above] = below, last
+
+    def sum(self, below: HostArray, above: HostArray) -> HostArray:
+        taps = len(self.pixel)
+        return np.bincount(self.below, below, taps) + np.bincount(self.above, above, taps)

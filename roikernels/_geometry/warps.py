@@ -1,0 +1,86 @@
+"""Quads and rotated boxes as grids of bilinear samples seen through a matrix."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from roikernels._device import HostArray
+from roikernels._geometry import ragged
+from roikernels._geometry.quads import rectify
+from roikernels._operators import Perspective, Rotated, Size
+
+
+class Warps(NamedTuple):
+    """Sample (v, u) of box `k` lies at `matrix[k] @ (u, v, 1)` and belongs to bin (v, u) // samples.
+
+    A span is a stretch of one row of samples. Box `k` has those from `start[k]` to `start[k + 1]`,
+    by rising row. A sample counts as 0 if it is in no span, or more than `margin` outside the
+    centres of the edge pixels.
+    """
+
+    matrix: HostArray  # (k, 3, 3) float64
+    samples: HostArray  # (k, 2) per bin, along v and u; at least 1
+    start: HostArray  # (k + 1,)
+    spans: HostArray  # (spans, 3): v, the first u, and the u to stop at
+    margin: float
+
+
+def perspective_warps(operator: Perspective, quads: HostArray, sides: Size) -> Warps:
+    matrix, widths = rectify(operator, quads * operator.scales[0])
+    rows = (widths > 0) * operator.size[0]
+    start = ragged.row_starts(rows)
+    spans = np.zeros((start[-1], 3), np.int64)
+    spans[:, 0], spans[:, 2] = ragged.ranges(0 * rows, rows, start), widths.repeat(rows)
+    samples = np.ones((len(quads), 2), np.int64)
+    return Warps(matrix, samples, start, spans, 0.5 + 2**-20 * max(sides))
+
+
+def rotated_warps(operator: Rotated, boxes: HostArray, sides: Size) -> Warps:
+    scaled = boxes[:, :4] * operator.scales[0]
+    centre = (scaled[:, :2] - (0.5 if operator.aligned else 0)).astype(np.float64)
+    size = scaled[:, 2:] if operator.aligned else np.maximum(scaled[:, 2:], 1)
+    bins = np.array(operator.size[::-1], boxes.dtype)
+    samples = np.full_like(size, operator.samples) if operator.samples else np.ceil(size / bins)
+    samples = np.maximum(samples, 0).astype(np.int64)  # as u, v
+    totals = samples * operator.size[::-1] * samples.all(axis=1, keepdims=True)
+    step = size / np.maximum(totals, 1)
+
+    angle = boxes[:, 4].astype(np.float64) * (-1 if operator.clockwise else 1)
+    cos, sin = np.cos(angle), np.sin(angle)
+    turn = np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 1)
+    matrix = np.zeros((len(boxes), 3, 3))
+    matrix[:, :2, :2] = turn * step[:, None]
+    matrix[:, :2, 2] = centre + (turn * ((step - size) / 2)[:, None]).sum(axis=2)
+    matrix[:, 2, 2] = 1
+
+    first, stop = np.zeros(len(boxes), np.int64), totals[:, 1]
+    is_huge = totals.prod(axis=1, dtype=np.float64).max() > 4 * sides[0] * sides[1]
+    if is_huge:  # keep only the rows, and below the stretch of each, that can be on the map
+        reach = np.abs(turn[:, :, 1]) @ (np.array(sides[::-1]) / 2 + 1)
+        middle = ((np.array(sides[::-1]) - 1) / 2 - matrix[:, :2, 2]) * turn[:, :, 1]
+        first, stop = _clip(first, stop, -middle.sum(axis=1), step[:, 1], -reach, reach)
+    rows = stop - first
+    start = ragged.row_starts(rows)
+    row = ragged.ranges(first, rows, start)
+    first, stop = np.zeros_like(row), totals[:, 0].repeat(rows)
+    if is_huge:
+        for axis, side in enumerate(sides[::-1]):
+            along_u, along_v, origin = matrix[:, axis].repeat(rows, axis=0).T
+            first, stop = _clip(first, stop, origin + along_v * row, along_u, -1, side)
+    spans = np.stack([row, first, stop], axis=1)
+    return Warps(matrix, np.maximum(samples[:, ::-1], 1).copy(), start, spans, 1.0)
+
+
+def _clip(
+    first: HostArray,
+    stop: HostArray,
+    origin: HostArray,
+    step: HostArray,
+    low: HostArray | float,
+    high: HostArray | float,
+) -> tuple[HostArray, HostArray]:
+    """Narrow range(first, stop) to about the `t` for which low <= origin + t * step <= high."""
+    step = np.where(step == 0, 1e-100, step)
+    ends = np.array([(low - 0.5 - origin) / step, (high + 0.5 - origin) / step])
+    first = np.clip(np.floor(ends.min(axis=0)), first, stop).astype(np.int64)
+    return first, np.clip(np.ceil(ends.max(axis=0)) + 1, first, stop).astype(np.int64)

@@ -1,0 +1,52 @@
+"""Where windows lie along one axis.
+
+These take one index or an array of them, so that Numba can compile them as they are.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from roikernels._operators import WindowAxis
+
+
+def taps_on_input(axis: WindowAxis, window: Any) -> tuple[Any, Any]:
+    """The first input cell of a window, and how many it has, `axis.dilation` apart."""
+    if axis.kernel == 0:
+        first = window * axis.length // axis.outputs
+        return first, ((window + 1) * axis.length + axis.outputs - 1) // axis.outputs - first
+    first = window * axis.stride - axis.before
+    stop = np.minimum(first + axis.kernel * axis.dilation, axis.length)
+    if axis.dilation == 1:
+        first = np.maximum(first, 0)
+        return first, stop - first
+    first = np.maximum(first, first % axis.dilation)
+    return first, (stop - first + axis.dilation - 1) // axis.dilation
+
+
+def windows_over(axis: WindowAxis, cell: Any) -> tuple[Any, Any]:
+    """The first window whose span covers an input cell, and how many do."""
+    if axis.kernel == 0:
+        first = cell * axis.outputs // axis.length
+        return first, ((cell + 1) * axis.outputs + axis.length - 1) // axis.length - first
+    reach = cell + axis.before
+    first = np.maximum((reach - (axis.kernel - 1) * axis.dilation - 1) // axis.stride + 1, 0)
+    return first, np.maximum(np.minimum(reach // axis.stride + 1, axis.outputs) - first, 0)
+
+
+def divisors(axis: WindowAxis, count_padding: bool) -> Any:
+    """What each window's sum along this axis is divided by."""
+    if count_padding and axis.kernel:
+        axis = axis._replace(length=axis.length + axis.before + axis.after, before=0)
+    return taps_on_input(axis, np.arange(axis.outputs))[1]
+
+
+def most_taps(axis: WindowAxis) -> int:
+    return min(axis.kernel or axis.length // axis.outputs + 2, axis.length)
+
+
+def most_overlap(axis: WindowAxis) -> int:
+    """A bound on the windows that share one cell."""
+    if axis.kernel == 0:
+        return axis.outputs // axis.length + 2
+    return min(axis.kernel if axis.dilation > 1 else -(-axis.kernel // axis.stride), axis.outputs)
