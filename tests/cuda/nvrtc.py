@@ -25,6 +25,7 @@ class Compiled(NamedTuple):
     spills: int
     local_memory: int
     static_shared: int
+    widest_load: int  # from global memory
     warnings: list[str]
     name: str
     cubin: bytes
@@ -50,12 +51,15 @@ def _compile(file, options, arch):
     program = cupy.cuda.compiler._NVRTCProgram(source_of(file), file, method="cubin")
     log = io.StringIO()
     cubin, _ = program.compile((*options, "--ptxas-options=-v"), log)
-    return cubin, log.getvalue()
+    return cubin, cupy.cuda.nvrtc.getPTX(program.ptr).decode(), log.getvalue()
 
 
 def compile_kernel(kernel, arch=90):
-    cubin, log = _compile(kernel.file, options_of(kernel), arch)
+    cubin, ptx, log = _compile(kernel.file, options_of(kernel), arch)
     report = log.split(f"Compiling entry function '{kernel.name}'")[1].split("Compiling entry")[0]
+    # The PTX comes free, whereas the disassembler takes longer than the compiler.
+    body = ptx.split(f".entry {kernel.name}(")[1].split(".entry ")[0]
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", body)
 
     def total(pattern):
         return sum(map(int, re.findall(pattern, report)))
@@ -65,7 +69,10 @@ def compile_kernel(kernel, arch=90):
         spills=total(r"(\d+) bytes spill"),
         local_memory=total(r"(\d+) bytes stack frame"),
         static_shared=total(r"(\d+) bytes smem"),
-        warnings=[line for line in log.splitlines() if "warning" in line.lower()],
+        widest_load=max([int(count or 1) * int(bits) // 8 for count, bits in loads], default=0),
+        warnings=[
+            line for line in log.splitlines() if re.search(r"(?<![-\w])warning\b(?!-)", line)
+        ],
         name=kernel.name,
         cubin=cubin,
     )
@@ -83,7 +90,7 @@ def main():
     compiled = compile_kernel(Kernel(args.file, args.entry, defines), args.arch)
     if args.sass:
         print(compiled.sass())
-    print(*[f"{name}={value}" for name, value in zip(Compiled._fields[:5], compiled, strict=False)])
+    print(*[f"{name}={value}" for name, value in zip(Compiled._fields[:6], compiled, strict=False)])
 
 
 if __name__ == "__main__":

@@ -33,10 +33,11 @@ def on_device(array):
 
 
 @contextmanager
-def emulate_cuda(reverse=False, limits=None):
+def emulate_cuda(reverse=False, limits=None, arch=90):
     """Send NumPy features through the CUDA back end and into the emulator.
 
     `reverse` runs blocks, warps and lanes last to first. `limits` replaces `limits.current`.
+    `arch` sets `__CUDA_ARCH__`; the launch limits are always those of sm_75.
     """
     from roikernels._inputs import arrays
 
@@ -50,7 +51,7 @@ def emulate_cuda(reverse=False, limits=None):
 
     with ExitStack() as patches:
         patches.enter_context(patch.object(arrays, "read_data", read_as_device_data))
-        patches.enter_context(patch.object(RUNTIME, "reverse", reverse))
+        patches.enter_context(patch.multiple(RUNTIME, reverse=reverse, arch=arch))
         if limits is not None:
             patches.enter_context(patch("roikernels._backends.cuda.limits.current", limits))
         yield RUNTIME

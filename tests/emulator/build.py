@@ -88,8 +88,10 @@ def scheduler():
     return ctypes.CDLL(_build("scheduler", ("scheduler.cpp", "checks.cpp", *_SCHEDULER_FLAGS)))
 
 
-def build_kernel(kernel, twin, *flags):
+def build_kernel(kernel, twin, arch, *flags):
     source = source_of(kernel.file)
+    if "__CUDA_ARCH__" in source:
+        flags += (f"-D__CUDA_ARCH__={arch}0",)
     for pattern, replacement in _REWRITES:
         source = re.sub(pattern, replacement, source)
     inputs = ("-xc++", "-", "-xnone", str(scheduler()._name))
@@ -97,8 +99,8 @@ def build_kernel(kernel, twin, *flags):
     return _build(kernel.name, arguments, source + epilogue(kernel.name, twin))
 
 
-def source_lines(kernel, twin, offset):
+def source_lines(kernel, twin, arch, offset):
     """Where an instruction came from, innermost first. Only a fault pays for debug information."""
-    command = ["addr2line", "-i", "-s", "-e", build_kernel(kernel, twin, "-g1"), hex(offset)]
+    command = ["addr2line", "-i", "-s", "-e", build_kernel(kernel, twin, arch, "-g1"), hex(offset)]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return re.findall(r"^\S+\.cuh?:\d+", lines, re.MULTILINE)

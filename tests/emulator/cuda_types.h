@@ -14,7 +14,6 @@
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(condition) ((condition) ? void() : __builtin_trap())
-#define __CUDA_ARCH__ 750
 
 using size_t = unsigned long;
 using ptrdiff_t = long;

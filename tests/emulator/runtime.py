@@ -40,8 +40,8 @@ class _Request(ctypes.Structure):
 
 
 class _Loaded:
-    def __init__(self, kernel, twin):
-        library = ctypes.CDLL(build_kernel(kernel, twin))
+    def __init__(self, kernel, twin, arch):
+        library = ctypes.CDLL(build_kernel(kernel, twin, arch))
         self.entry = (ctypes.c_size_t * 4).in_dll(library, "emulated_entry")
         self.static_shared = self.entry[3] - self.entry[2]
         pointers = pointers_of(twin)
@@ -86,6 +86,7 @@ class EmulatedRuntime:
     def __init__(self, device=0):
         self.device = device
         self.reverse = False
+        self.arch = 90
 
     def wrap(self, array, writable=False):
         """View a NumPy array, in place, as GPU memory."""
@@ -108,7 +109,7 @@ class EmulatedRuntime:
     def launch(self, launch, parameters):
         kernel, twin = launch.kernel, type(parameters)
         with _lock:
-            loaded = _load(kernel, twin)
+            loaded = _load(kernel, twin, self.arch)
             if cause := broken_limit(launch, loaded.static_shared, ctypes.sizeof(twin)):
                 raise KernelError(f"{kernel.name}: {cause}\n{launch}")
             regions = loaded.regions(parameters)
@@ -126,7 +127,8 @@ class EmulatedRuntime:
             )
             scheduler().emulate_launch(ctypes.byref(request))
         if request.fault:
-            lines = source_lines(kernel, twin, request.fault_offset) if request.fault_offset else []
+            offset = request.fault_offset
+            lines = source_lines(kernel, twin, self.arch, offset) if offset else []
             where = "".join(f"\n  at {line}" for line in lines)
             raise KernelError(f"{kernel.name}: {request.fault.decode()}{where}\n{launch}")
 

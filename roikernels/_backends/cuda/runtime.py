@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections import deque
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 
 from roikernels._backends.cuda.compiler import load_cupy, load_function
 from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Shape
+
+_HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 
 
 class _Stream(NamedTuple):
@@ -40,6 +43,36 @@ class _Function:
 _opt_in_lock = threading.Lock()
 
 
+class _Allocation(DeviceArray):
+    """New memory. Its `cupy.ndarray` costs more than the memory does, so a workspace gets none."""
+
+    __slots__ = ("_array", "_memory")
+
+    def __init__(
+        self, memory: Any, shape: Shape, strides: Shape, dtype: DType, runtime: "CupyRuntime"
+    ) -> None:
+        self._memory, self._array = memory, None
+        self.pointer = memory.ptr
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.runtime = runtime
+
+    @property
+    def owner(self) -> Any:
+        if self._array is None:
+            self._array = load_cupy().ndarray(self.shape, self.dtype, self._memory, self.strides)
+        return self._array
+
+
+class _Staging(NamedTuple):
+    """Pinned host memory, which a stream is reading until `copied` is done."""
+
+    pointer: int
+    view: memoryview
+    copied: Any
+
+
 class CupyRuntime:
     """One device, with CuPy's allocator and CuPy's current stream on that device."""
 
@@ -48,23 +81,50 @@ class CupyRuntime:
         self._cupy = load_cupy()
         self._current_device = self._cupy.cuda.runtime.getDevice
         self._allocate = self._cupy.cuda.alloc
+        self._staging: deque[_Staging] = deque()  # the longest unused first
+        self._staging_lock = threading.Lock()
         self._functions: dict[Kernel, _Function] = {}
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
                 return self.empty(shape, dtype, strides)
-        memory = self._allocate(prod(shape) * dtype.itemsize)
-        owner = self._cupy.ndarray(shape, dtype, memory, strides)
-        return DeviceArray(memory.ptr, shape, strides, dtype, self, owner)
+        return _Allocation(
+            self._allocate(prod(shape) * dtype.itemsize), shape, strides, dtype, self
+        )
 
     def upload(self, host: HostArray) -> DeviceArray:
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
                 return self.upload(host)
-        # CuPy stages the bytes in pinned memory, which it holds until the stream has read them.
-        owner = self._cupy.asarray(host.reshape(-1).view(np.uint8))
-        return DeviceArray(owner.data.ptr, host.shape, host.strides, host.dtype, self, owner)
+        size = host.nbytes
+        memory = self._allocate(size)
+        if size:
+            stream = self._cupy.cuda.get_current_stream()
+            if stream.ptr and stream.is_capturing():
+                raise RuntimeError(
+                    "a CUDA graph cannot capture an upload from host memory: put boxes, "
+                    "image_index, boxes_per_image and levels on the GPU before capturing"
+                )
+            # A copy from pageable memory can wait for the stream.
+            staging = self._take_staging(size)
+            staging.view[:size] = host.tobytes()
+            self._cupy.cuda.runtime.memcpyAsync(
+                memory.ptr, staging.pointer, size, _HOST_TO_DEVICE, stream.ptr
+            )
+            staging.copied.record(stream)
+            self._staging.append(staging)
+        return _Allocation(memory, host.shape, host.strides, host.dtype, self)
+
+    def _take_staging(self, size: int) -> _Staging:
+        with self._staging_lock:
+            while self._staging and self._staging[0].copied.done:
+                staging = self._staging.popleft()
+                if len(staging.view) >= size:
+                    return staging
+        pinned = self._cupy.cuda.alloc_pinned_memory(size)
+        event = self._cupy.cuda.Event(disable_timing=True)
+        return _Staging(pinned.ptr, memoryview(pinned).cast("B"), event)
 
     def launch(
         self, launch: Launch, parameters: ctypes.Structure, stream: _Stream | None = None
@@ -79,9 +139,8 @@ class CupyRuntime:
             function = self._functions.setdefault(kernel, loaded)
         if shared_bytes > function.shared_bytes:
             function.allow_shared(shared_bytes)
-        # CuPy passes a NumPy array of one element by value.
-        argument = np.frombuffer(parameters, function.parameter_type)
-        function.call(grid, block, (argument,), shared_bytes, stream)
+        packed = np.frombuffer(parameters, function.parameter_type)  # type: ignore[call-overload]
+        function.call(grid, block, (packed[0],), shared_bytes, stream)  # a np.void goes by value
 
 
 @cache
@@ -98,9 +157,7 @@ def wrap_cupy(array: Any) -> DeviceArray:
 
 def from_dlpack(foreign: Any) -> DeviceArray:
     """View another framework's GPU array, once CuPy's current stream has waited for its own."""
-    cupy = load_cupy()
-    with cupy.cuda.Device(foreign.__dlpack_device__()[1]):
-        return wrap_cupy(cupy.from_dlpack(foreign))
+    return wrap_cupy(load_cupy().from_dlpack(foreign))
 
 
 def launch_on_stream(
