@@ -1,6 +1,7 @@
 """Memory layouts and comparisons that the tests share."""
 
 import numpy as np
+import pytest
 
 # The error allowed in a result, relative to its largest expected magnitude (at least 1).
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-4, "float64": 1e-9}
@@ -24,8 +25,6 @@ def leaves(value):
 
 def named_type(name):
     if name == "bfloat16":
-        import pytest
-
         return np.dtype(pytest.importorskip("ml_dtypes").bfloat16)
     return np.dtype(name)
 
@@ -83,6 +82,7 @@ LAYOUTS = {
     "fortran": np.asfortranarray,
     "read-only": read_only,
 }
+both_orders = pytest.mark.parametrize("layout", ["dense", "innermost"])
 
 
 def assert_close(got, want, *, ignore=False, tolerance=None):

@@ -199,8 +199,9 @@ def deformable_bins(
 
 
 def roi_pool_windows(x, boxes, output_size, *, spatial_scale=1.0):
-    real, size = geometry_type(x), per_axis(output_size)
-    s = real(spatial_scale)
+    # A maximum keeps the type of `x`, so no integer type makes the result float64.
+    real = geometry_type(x) if x.dtype.kind == "f" else np.float32
+    s, size = real(spatial_scale), per_axis(output_size)
 
     def cells(a, b, n, count, i):
         start = round_half_away(a * s)
