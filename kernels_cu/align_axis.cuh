@@ -3,6 +3,14 @@
 
 #include "common.cuh"
 
+// `value / count`, with no division for a power of two. Its reciprocal is exact, and is that
+// number with the exponent negated.
+template <typename Real>
+DEVICE Real divided(Real value, int32 count) {
+  if (count & (count - 1)) return quo(value, Real(count));
+  return mul(value, Real(bit_cast<float>(0x7f000000u - bit_cast<uint32>(float(count)))));
+}
+
 template <typename Real>
 struct AlignAxis {
   Real start;
@@ -18,12 +26,7 @@ struct AlignAxis {
   DEVICE Real edge(int32 i) const { return add(start, mul(Real(i), bin)); }
 
   // From the edge of a bin to its sample `t`. Rounding never makes it turn back as `t` grows.
-  DEVICE Real inset(int32 t) const {
-    const Real length = mul(add(Real(t), Real(0.5)), bin);
-    if (samples & (samples - 1)) return quo(length, Real(samples));
-    // The reciprocal of a power of two is exact, and is that number with its exponent negated.
-    return mul(length, Real(bit_cast<float>(0x7f000000u - bit_cast<uint32>(float(samples)))));
-  }
+  DEVICE Real inset(int32 t) const { return divided(mul(add(Real(t), Real(0.5)), bin), samples); }
 
   DEVICE Real position(int32 i, int32 t) const { return add(edge(i), inset(t)); }
 };

@@ -1,7 +1,15 @@
-// Sums over the threads of a warp or block, always in the same order.
+// Long sums, and sums over the threads of a warp or block, always in the same order.
 #pragma once
 
 #include "common.cuh"
+
+// Moves `pending` into `total`. What rounding leaves behind stays pending, as in Kahan's sum.
+template <typename T>
+DEVICE void settle(T& total, T& pending) {
+  const T sum = total + pending, left = pending - (sum - total);
+  pending = left == left ? left : T(0);  // an infinite total stays infinite
+  total = sum;
+}
 
 // The sum of `value` over this lane and those before it. The whole warp calls it.
 template <typename T>
