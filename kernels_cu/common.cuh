@@ -185,6 +185,14 @@ DEVICE T load(const T* address) {
   return load_pack<1>(address)[0];
 }
 
+// A predicated load, which unlike a branch lets later loads start beside it.
+template <int count, typename T>
+DEVICE Pack<T, count> load_or_zero(const T* address, bool is_there) {
+  WordsOf<T, count> words = {};
+  if (is_there) words = bit_cast<WordsOf<T, count>>(load_pack<count>(address));
+  return bit_cast<Pack<T, count>>(words);
+}
+
 // From shared memory, or any other that the kernel writes.
 template <int count, typename T>
 DEVICE Pack<T, count> read_pack(const T* address) {

@@ -87,13 +87,6 @@ using SourceRow = Pack<T, X::SOURCES * WIDTH>;
 template <typename Cell>
 using TargetRow = Pack<Cell, X::TARGETS * WIDTH>;
 
-template <int count, typename T>
-DEVICE Pack<T, count> load_or_zero(const T* address, bool is_there) {
-  WordsOf<T, count> words = {};
-  if (is_there) words = bit_cast<WordsOf<T, count>>(load_pack<count>(address));
-  return bit_cast<Pack<T, count>>(words);
-}
-
 template <typename T>
 DEVICE SourceRow<T> load_row(const T* row, bool is_there, const X& x, OFFSET inner) {
   SourceRow<T> values;

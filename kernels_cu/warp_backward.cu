@@ -1,0 +1,262 @@
+// grad_map[n, c, y, x] = the sum, over all samples, of their weight on that pixel times their bin's
+// gradient.
+//
+// A block owns a tile in CHUNK channels; LANES threads share a pixel and keep its sums in
+// registers. The block finds the boxes that reach the tile and, of each, the batches of samples
+// that can. In rounds, every thread recomputes one batch and puts it in shared memory with its
+// bin's gradient. Ballots say which batches touch each row and column, and a pixel adds those in
+// both, in order.
+#include "box_queue.cuh"
+#include "tile.cuh"
+#include "warp.cuh"
+
+struct BackwardParams {
+  Warp warp;
+  const SOURCE* grad;  // (K, h, w, C) if CHANNELS_LAST, else (K, C, h, w)
+  TARGET* grad_map;    // (N, H, W, C) if CHANNELS_LAST, else (N, C, H, W)
+  Tiling tiling;
+  int64 channels;
+};
+
+constexpr int CHUNK = LANES * OWNED;
+// Channels per access to shared memory. Global memory takes WIDTH, which divides it.
+constexpr int RUN = OWNED * sizeof(SOURCE) < 16 ? OWNED : 16 / sizeof(SOURCE);
+// An odd number of runs, so that neighbouring entries start in different banks.
+constexpr int PITCH = (CHUNK / RUN | 1) * RUN;
+constexpr int LINES = TILE_WIDTH + TILE_HEIGHT;
+static_assert(THREADS == TILE_WIDTH * TILE_HEIGHT * LANES && LINES <= WARP);
+
+using MapTile = Tile<TILE_WIDTH, TILE_HEIGHT, CHUNK>;
+
+// The batches of the queued boxes that can touch the tile, as one sequence.
+struct Candidates {
+  int64 ends[QUEUED_BOXES];
+  int32 first_row[QUEUED_BOXES], first_column[QUEUED_BOXES], columns[QUEUED_BOXES];
+};
+
+// One entry per thread.
+struct alignas(16) Round {
+  SOURCE gradients[THREADS * PITCH];
+  Real positions[THREADS * 2 * BATCH];     // x, y of each sample
+  Real shares[THREADS];                    // one over the samples in the bin
+  uint32 touching[THREADS / WARP][LINES];  // a bit for each entry: columns, then rows
+};
+
+DEVICE int32 batches_in_bin(int32 samples) { return (samples + SIDE - 1) / SIDE; }
+
+DEVICE Span batches_of(Span span, int32 samples) {
+  if (span.first > span.last) return {0, -1};
+  const auto batch = [=](uint32 sample) {
+    return int32(sample / samples * batches_in_bin(samples) + sample % samples / SIDE);
+  };
+  return {batch(span.first), batch(span.last)};
+}
+
+// The first warp calls it.
+DEVICE void list_candidates(const Warp& warp, const MapTile& tile, const int32* boxes, int found,
+                            Candidates& list) {
+  const Rectangle pixels = {Real(tile.left), Real(tile.top), Real(tile.left + TILE_WIDTH - 1),
+                            Real(tile.top + TILE_HEIGHT - 1)};
+  const Rectangle area = pixels.grown(greater(margin_of(warp), Real(1)));
+  int64 earlier = 0;
+  for (int first = 0; first < found; first += WARP) {
+    const int slot = first + threadIdx.x;
+    int64 count = 0;
+    if (slot < found) {
+      const Frame frame = load_frame(warp, boxes[slot]);
+      const Spans near = samples_near(warp, boxes[slot], frame, area);
+      const Span rows = batches_of(near.rows, frame.samples_y());
+      const Span columns = batches_of(near.columns, frame.samples_x());
+      list.first_row[slot] = rows.first;
+      list.first_column[slot] = columns.first;
+      list.columns[slot] = columns.last - columns.first + 1;
+      count = int64(rows.last - rows.first + 1) * list.columns[slot];
+    }
+    const int64 end = earlier + running_sum(count);
+    if (slot < found) list.ends[slot] = end;
+    earlier = __shfl_sync(ALL_LANES, end, WARP - 1);
+  }
+}
+
+struct Entry {
+  uint32 lines = 0;      // the columns and rows of the tile that it touches
+  OFFSET gradient = -1;  // where its bin's is, in the tile's first channel
+};
+
+// Writes this thread's positions and share, if candidate `index` touches the tile.
+DEVICE Entry place_candidate(const BackwardParams& p, const MapTile& tile, const int32* boxes,
+                             int found, const Candidates& list, int64 index, Round& round) {
+  int slot = 0;
+  for (int step = QUEUED_BOXES / 2; step > 0; step /= 2) {
+    if (slot + step < found && list.ends[slot + step - 1] <= index) slot += step;
+  }
+  const uint64 own = index - (slot ? list.ends[slot - 1] : 0), columns = list.columns[slot];
+  const uint32 row = list.first_row[slot] + uint32(own / columns);
+  const uint32 column = list.first_column[slot] + uint32(own % columns);
+  const Frame frame = load_frame(p.warp, boxes[slot]);
+  const uint32 down = batches_in_bin(frame.samples_y()), across = batches_in_bin(frame.samples_x());
+  const int32 i = row / down, j = column / across;
+  const auto points = batch_of(p.warp, frame, i, j, row % down * SIDE, column % across * SIDE);
+
+  Entry entry;
+  Pack<Real, 2 * BATCH> positions;
+#pragma unroll
+  for (int s = 0; s < BATCH; ++s) {
+    // The second of the two columns, and of the two rows, that the sample weighs.
+    const uint32 x = int32(points[s].x) + 1 - tile.left, y = int32(points[s].y) + 1 - tile.top;
+    if (points[s].exists && x <= TILE_WIDTH && y <= TILE_HEIGHT) {
+      entry.lines |= ((3u << x >> 1) & ((1u << TILE_WIDTH) - 1)) | (3u << y >> 1 << TILE_WIDTH);
+    }
+    positions[2 * s] = points[s].exists ? points[s].x : -2;  // too far for any pixel to weigh it
+    positions[2 * s + 1] = points[s].y;
+  }
+  if (entry.lines == 0) return entry;
+  store_pack(round.positions + threadIdx.x * 2 * BATCH, positions);
+  if (SAMPLES == 0) {
+    round.shares[threadIdx.x] = 1 / (Real(frame.samples_y()) * Real(frame.samples_x()));
+  }
+  const OFFSET bins = OFFSET(p.warp.bins_y) * p.warp.bins_x, bin = OFFSET(i) * p.warp.bins_x + j;
+  const OFFSET channels = OFFSET(p.channels);
+  entry.gradient = CHANNELS_LAST ? (boxes[slot] * bins + bin) * channels + tile.channel
+                                 : (boxes[slot] * channels + tile.channel) * bins + bin;
+  return entry;
+}
+
+// Copies the gradients of a warp's entries. Neighbouring lanes read neighbouring addresses:
+// channels if they are last, else bins.
+DEVICE void stage_gradients(const BackwardParams& p, const MapTile& tile, OFFSET gradient,
+                            Round& round) {
+  const int channels = int(lesser<OFFSET>(OFFSET(p.channels) - tile.channel, CHUNK));
+  if constexpr (CHANNELS_LAST) {
+    constexpr int VECTORS = CHUNK / WIDTH;
+    const int lane = threadIdx.x % WARP;
+#pragma unroll 8
+    for (int n = 0; n < VECTORS; ++n) {
+      const int owner = (n * WARP + lane) / VECTORS, channel = (n * WARP + lane) % VECTORS * WIDTH;
+      const OFFSET offset = __shfl_sync(ALL_LANES, gradient, owner);
+      store_pack(
+          round.gradients + (threadIdx.x - lane + owner) * PITCH + channel,
+          load_or_zero<WIDTH>(p.grad + (offset + channel), (offset >= 0) & (channel < channels)));
+    }
+  } else if (gradient >= 0) {
+    const OFFSET bins = OFFSET(p.warp.bins_y) * p.warp.bins_x;
+#pragma unroll
+    for (int first = 0; first < CHUNK; first += RUN) {
+      Pack<SOURCE, RUN> values;
+#pragma unroll
+      for (int c = 0; c < RUN; ++c) {
+        values[c] = load(p.grad + gradient + lesser(first + c, channels - 1) * bins);
+      }
+      store_pack(round.gradients + threadIdx.x * PITCH + first, values);
+    }
+  }
+}
+
+// The whole warp calls it.
+DEVICE void publish(const BackwardParams& p, const MapTile& tile, const Entry& entry,
+                    Round& round) {
+  const int lane = threadIdx.x % WARP;
+  uint32 own_line = 0;
+  if (__any_sync(ALL_LANES, entry.lines != 0)) {
+    stage_gradients(p, tile, entry.gradient, round);
+#pragma unroll
+    for (int line = 0; line < LINES; ++line) {
+      const uint32 votes = __ballot_sync(ALL_LANES, entry.lines >> line & 1);
+      own_line = lane == line ? votes : own_line;
+    }
+  }
+  if (lane < LINES) round.touching[threadIdx.x / WARP][lane] = own_line;
+}
+
+DEVICE float tent(float distance) { return __saturatef(1 - fabsf(distance)); }
+DEVICE double tent(double distance) { return greater(1 - fabs(distance), 0.0); }
+
+// Adds the round's entries that touch pixel (x, y) of the tile.
+DEVICE void gather(const Round& round, const MapTile& tile, int x, int y, Pack<Real, OWNED>& sums) {
+  const Real map_x = Real(tile.left + x), map_y = Real(tile.top + y);
+  const SOURCE* own_channels = round.gradients + threadIdx.x % LANES * RUN;
+  uint32 pending = 0;
+  // One loop over all the warps' entries, so that a pixel waits only for the longest whole list.
+  for (int warp = -1;; pending &= pending - 1) {
+    while (pending == 0 && ++warp < THREADS / WARP) {
+      pending = round.touching[warp][x] & round.touching[warp][TILE_WIDTH + y];
+    }
+    if (pending == 0) return;
+    const int entry = warp * WARP + __ffs(pending) - 1;
+    const auto at = read_pack<2 * BATCH>(round.positions + entry * 2 * BATCH);
+    Real weight = 0;
+#pragma unroll
+    for (int s = 0; s < BATCH; ++s) weight += tent(at[2 * s] - map_x) * tent(at[2 * s + 1] - map_y);
+    weight *= SAMPLES ? Real(1) / BATCH : round.shares[entry];
+    if (weight > 0) {
+#pragma unroll
+      for (int first = 0; first < OWNED; first += RUN) {
+        const auto values = read_pack<RUN>(own_channels + entry * PITCH + first * LANES);
+#pragma unroll
+        for (int c = 0; c < RUN; ++c) sums[first + c] += weight * convert<Real>(values[c]);
+      }
+    }
+  }
+}
+
+template <typename Total>
+DEVICE void store_pixel(const BackwardParams& p, const MapTile& tile, int x, int y,
+                        const Pack<Total, OWNED>& totals) {
+  if (tile.left + x >= p.warp.width || tile.top + y >= p.warp.height) return;
+  const OFFSET channels = OFFSET(p.channels), plane = OFFSET(p.warp.height) * p.warp.width;
+  const OFFSET pixel = OFFSET(tile.top + y) * p.warp.width + tile.left + x;
+  TARGET* target =
+      p.grad_map + (tile.image * channels * plane + pixel * (CHANNELS_LAST ? channels : 1));
+#pragma unroll
+  for (int first = 0; first < OWNED; first += WIDTH) {
+    const OFFSET channel =
+        tile.channel + (first / RUN * LANES + threadIdx.x % LANES) * RUN + first % RUN;
+    Pack<TARGET, WIDTH> values;
+#pragma unroll
+    for (int c = 0; c < WIDTH; ++c) values[c] = convert<TARGET>(Real(totals[first + c]));
+    if (channel < channels) store_pack(target + channel * (CHANNELS_LAST ? 1 : plane), values);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const BackwardParams p) {
+  __shared__ BoxQueue<THREADS, QUEUED_BOXES> queue;
+  __shared__ Candidates list;
+  __shared__ __align__(16) Round round;
+  const int x = threadIdx.x / LANES % TILE_WIDTH, y = threadIdx.x / LANES / TILE_WIDTH;
+
+  for (OFFSET index = blockIdx.x; index < OFFSET(p.tiling.count); index += gridDim.x) {
+    const MapTile tile(p.tiling, index);
+    const auto reaches_tile = [&](int32 box) {
+      const auto bounds = load_pack<4>(p.warp.bounds + 4 * int64(box));
+      return (p.warp.boxes.place(box).image == tile.image) & (bounds[0] < tile.left + TILE_WIDTH) &
+             (bounds[1] < tile.top + TILE_HEIGHT) & (bounds[2] >= tile.left) &
+             (bounds[3] >= tile.top);
+    };
+    Pack<Select<LONG_SUMS, double, Real>, OWNED> totals = {};
+    for (int32 cursor = 0; cursor < p.warp.boxes.count;) {
+      const int found = queue.fill(cursor, p.warp.boxes.count, reaches_tile);
+      if (found == 0) break;
+      if (threadIdx.x < WARP) list_candidates(p.warp, tile, queue.boxes, found, list);
+      __syncthreads();
+      const int64 candidates = list.ends[found - 1];
+      for (int64 first = 0; first < candidates; first += THREADS) {
+        Entry entry;
+        if (const int64 own = first + threadIdx.x; own < candidates) {
+          entry = place_candidate(p, tile, queue.boxes, found, list, own, round);
+        }
+        publish(p, tile, entry, round);
+        __syncthreads();
+#if LONG_SUMS
+        Pack<Real, OWNED> sums = {};
+        gather(round, tile, x, y, sums);
+#pragma unroll
+        for (int c = 0; c < OWNED; ++c) totals[c] += sums[c];
+#else
+        gather(round, tile, x, y, totals);
+#endif
+        __syncthreads();
+      }
+    }
+    store_pixel(p, tile, x, y, totals);
+  }
+}
