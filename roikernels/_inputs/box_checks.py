@@ -116,6 +116,7 @@ def _lie_off_map(scaled: HostArray, sides: Shape | HostArray) -> bool:
 def _warn(message: str) -> None:
     """Warn at the caller's own line, however deep the call."""
     frame, depth = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("roikernels."):
+    libraries = ("roikernels.", "torch.")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(libraries):
         frame, depth = frame.f_back, depth + 1
     warnings.warn(message, BoxWarning, stacklevel=depth)

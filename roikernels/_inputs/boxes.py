@@ -16,6 +16,7 @@ def read_boxes(
     shapes: tuple[Shape, ...],
     geometry: DType,
     runtime: Runtime | None,
+    quiet: bool = False,
 ) -> HostBoxes | DeviceBoxes:
     """Check whatever is in host memory. If anything is on the GPU, the rest joins it there."""
     if np.ndarray not in map(type, (*form.parts, *form[4:])):
@@ -42,7 +43,7 @@ def read_boxes(
             level = choose_levels(coordinates, scales, operator.level_threshold)
         scale = scales if level is None else scales[level, None]
         scaled = box_checks.scaled_in_range(coordinates, scale, "boxes")
-    if form.total:
+    if form.total and not quiet:
         box_checks.warn_of_slips(coordinates, scaled, shapes, level)
     if isinstance(image, np.ndarray):
         return HostBoxes(coordinates, image, level)

@@ -29,8 +29,7 @@ def as_given(shape: Shape, at_back: bool) -> Shape:
     return (shape[0], *shape[2:], shape[1]) if at_back else shape
 
 
-@lru_cache(maxsize=256)
-def _check_shape(shape: Shape, name: str, at_back: bool, ranks: Shape) -> None:
+def check_rank(shape: Shape, name: str, at_back: bool, ranks: Shape) -> None:
     if len(shape) not in ranks:
         spatial = "H, W" if ranks == MAP_RANKS else "1 to 3 spatial axes"
         axes = f"(N, {spatial}, C)" if at_back else f"(N, C, {spatial})"
@@ -41,6 +40,11 @@ def _check_shape(shape: Shape, name: str, at_back: bool, ranks: Shape) -> None:
                 "axis too; for channels last pass channel_axis=-1"
             )
         raise ValueError(f"{name} must have the axes {axes}, got shape {shape}{hint}")
+
+
+@lru_cache(maxsize=256)
+def _check_shape(shape: Shape, name: str, at_back: bool, ranks: Shape) -> None:
+    check_rank(shape, name, at_back, ranks)
     sides = shape[1:-1] if at_back else shape[2:]
     if 0 in sides:
         raise ValueError(f"{name} must have no empty spatial axis, got shape {shape}")

@@ -16,12 +16,20 @@ Padding = str | tuple[int, int]
 def read_windows(
     sides: Shape, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> tuple[WindowAxis, ...]:
-    rank = len(sides)
+    return _axes(
+        sides, *read_sliding(len(sides), kernel_size, stride, padding, dilation, ceil_mode)
+    )
+
+
+def read_sliding(
+    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+) -> tuple[Shape, Shape, tuple[Padding, ...], Shape, bool]:
+    """The options with one entry per axis, checked as far as the rank alone allows."""
     kernels = options.per_axis(kernel_size, "kernel_size", rank, 1, math.inf)
     strides = kernels if stride is None else options.per_axis(stride, "stride", rank, 1, math.inf)
     dilations = options.per_axis(dilation, "dilation", rank, 1, math.inf)
     paddings = _read_padding(padding, rank)
-    return _axes(sides, kernels, strides, paddings, dilations, options.flag(ceil_mode, "ceil_mode"))
+    return kernels, strides, paddings, dilations, options.flag(ceil_mode, "ceil_mode")
 
 
 def read_adaptive_windows(sides: Shape, output_size: Any) -> tuple[WindowAxis, ...]:

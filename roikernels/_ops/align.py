@@ -8,7 +8,7 @@ from roikernels._operators import Align
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
-def _align(
+def describe_align(
     output_size: Any, spatial_scale: Any, sampling_ratio: Any, aligned: Any, per_bin: bool = False
 ) -> Align:
     return Align(
@@ -70,7 +70,7 @@ def roi_align(
     array([[ 2.5,  4.5],
            [10.5, 12.5]])
     """
-    operator = _align(output_size, spatial_scale, sampling_ratio, aligned)
+    operator = describe_align(output_size, spatial_scale, sampling_ratio, aligned)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -116,7 +116,7 @@ def roi_align_backward(
     >>> grad_x[0, 0, 1], grad_boxes
     (array([0.  , 0.25, 0.25, 0.  ]), array([[0.5, 2. , 0.5, 2. ]]))
     """
-    operator = _align(output_size, spatial_scale, sampling_ratio, aligned)
+    operator = describe_align(output_size, spatial_scale, sampling_ratio, aligned)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt, ("x", "boxes"))
 
@@ -169,7 +169,7 @@ def psroi_align(
     array([[ 0.,  5.],
            [10., 15.]])
     """
-    operator = _align(output_size, spatial_scale, sampling_ratio, True, per_bin=True)
+    operator = describe_align(output_size, spatial_scale, sampling_ratio, True, per_bin=True)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -211,6 +211,6 @@ def psroi_align_backward(
     >>> rk.psroi_align_backward(np.ones((1, 1, 1, 1)), (1, 1, 1, 4), [[0, 0, 2, 1]], 1)
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
-    operator = _align(output_size, spatial_scale, sampling_ratio, True, per_bin=True)
+    operator = describe_align(output_size, spatial_scale, sampling_ratio, True, per_bin=True)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)

@@ -11,7 +11,7 @@ from roikernels._ops.roi_call import Regions, pool, pool_backward
 _THRESHOLD_SLACK = 1 - 2**-20
 
 
-def _pyramid(
+def describe_pyramid(
     x: Any,
     output_size: Any,
     spatial_scales: Any,
@@ -108,7 +108,7 @@ def multiscale_roi_align(
     >>> rk.multiscale_roi_align(x, boxes, 1, spatial_scales=(1 / 4, 1 / 8)).ravel().round(6)
     array([1., 0.])
     """
-    operator = _pyramid(
+    operator = describe_pyramid(
         x,
         output_size,
         spatial_scales,
@@ -167,7 +167,7 @@ def multiscale_roi_align_backward(
     >>> [float(level.sum()) for level in grads]
     [0.0, 1.0]
     """
-    operator = _pyramid(
+    operator = describe_pyramid(
         x,
         output_size,
         spatial_scales,

@@ -41,12 +41,21 @@ class Rectified(NamedTuple):
 Rectified.__module__ = "roikernels"  # so that pickles name no private module
 
 
-def _perspective(output_size: Any, spatial_scale: Any, keep_aspect: Any) -> Perspective:
+def describe_perspective(output_size: Any, spatial_scale: Any, keep_aspect: Any) -> Perspective:
     return Perspective(
         options.size(output_size, least=2),
         (options.positive(spatial_scale),),
         options.flag(keep_aspect, "keep_aspect"),
     )
+
+
+def rectify(call: RoiCall, out: Any) -> Rectified:
+    count = call.shape[0]
+    mask, mask_target = call.allocate((count, 1, *call.shape[2:]), BOOL)
+    matrix = call.scratch((count, 3, 3), call.job.geometry, False)
+    width = call.scratch((count,), INT64, False)
+    output = call.forward(out, (mask_target, matrix, width))
+    return Rectified(output, native(mask), native(matrix), native(width))
 
 
 def roi_perspective_transform(
@@ -97,15 +106,9 @@ def roi_perspective_transform(
     array([[15., 12.],
            [ 3.,  0.]])
     """
-    operator = _perspective(output_size, spatial_scale, keep_aspect)
+    operator = describe_perspective(output_size, spatial_scale, keep_aspect)
     regions = Regions(boxes, image_index, boxes_per_image)
-    call = RoiCall(operator, [x], regions, channel_axis)
-    count = call.shape[0]
-    mask, mask_target = call.allocate((count, 1, *operator.size), BOOL)
-    matrix = call.scratch((count, 3, 3), call.job.geometry, False)
-    width = call.scratch((count,), INT64, False)
-    output = call.forward(out, (mask_target, matrix, width))
-    return Rectified(output, native(mask), native(matrix), native(width))
+    return rectify(RoiCall(operator, [x], regions, channel_axis), out)
 
 
 def roi_perspective_transform_backward(
@@ -147,6 +150,6 @@ def roi_perspective_transform_backward(
     array([[1., 0., 1.],
            [1., 0., 1.]])
     """
-    operator = _perspective(output_size, spatial_scale, keep_aspect)
+    operator = describe_perspective(output_size, spatial_scale, keep_aspect)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)

@@ -8,7 +8,7 @@ from roikernels._operators import Precise
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
-def _precise(output_size: Any, spatial_scale: Any, position_sensitive: Any) -> Precise:
+def describe_precise(output_size: Any, spatial_scale: Any, position_sensitive: Any) -> Precise:
     per_bin = options.flag(position_sensitive, "position_sensitive")
     return Precise(options.size(output_size), (options.positive(spatial_scale),), per_bin)
 
@@ -62,7 +62,7 @@ def prroi_pool(
     array([[2.5, 3.5],
            [6.5, 7.5]])
     """
-    operator = _precise(output_size, spatial_scale, position_sensitive)
+    operator = describe_precise(output_size, spatial_scale, position_sensitive)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -105,6 +105,6 @@ def prroi_pool_backward(
     >>> rk.prroi_pool_backward(np.ones((1, 1, 1, 1)), x, [[0, 0, 2, 2]], 1, wrt="boxes")
     array([[0.5, 2. , 0.5, 2. ]])
     """
-    operator = _precise(output_size, spatial_scale, position_sensitive)
+    operator = describe_precise(output_size, spatial_scale, position_sensitive)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt, ("x", "boxes"))

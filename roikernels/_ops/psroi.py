@@ -8,14 +8,14 @@ from roikernels._operators import BinMean, Deformable
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
-def _bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> BinMean:
+def describe_bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> BinMean:
     convention = options.choice(convention, "convention", ("paddle", "torchvision"))
     return BinMean(
         options.size(output_size), (options.positive(spatial_scale),), convention == "torchvision"
     )
 
 
-def _deformable(
+def describe_deformable(
     output_size: Any, spatial_scale: Any, group_size: Any, sample_per_part: Any, trans_std: Any
 ) -> Deformable:
     size = options.size(output_size)
@@ -76,7 +76,7 @@ def psroi_pool(
     array([[ 0.,  5.],
            [10., 15.]])
     """
-    operator = _bin_mean(output_size, spatial_scale, convention)
+    operator = describe_bin_mean(output_size, spatial_scale, convention)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -118,7 +118,7 @@ def psroi_pool_backward(
     >>> rk.psroi_pool_backward(np.ones((1, 1, 1, 1)), (1, 1, 1, 4), [[0, 0, 1, 0]], 1)
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
-    operator = _bin_mean(output_size, spatial_scale, convention)
+    operator = describe_bin_mean(output_size, spatial_scale, convention)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)
 
@@ -179,7 +179,9 @@ def deformable_psroi_pool(
     >>> rk.deformable_psroi_pool(x, [[1, 1, 2, 2]], right, 1, trans_std=0.5)
     array([[[[3.5]]]])
     """
-    operator = _deformable(output_size, spatial_scale, group_size, sample_per_part, trans_std)
+    operator = describe_deformable(
+        output_size, spatial_scale, group_size, sample_per_part, trans_std
+    )
     regions = Regions(boxes, image_index, boxes_per_image, offsets)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -227,7 +229,9 @@ def deformable_psroi_pool_backward(
     >>> rk.deformable_psroi_pool_backward(grad, x, box, offsets, 1, wrt="offsets").ravel()
     array([0.2, 0.8])
     """
-    operator = _deformable(output_size, spatial_scale, group_size, sample_per_part, trans_std)
+    operator = describe_deformable(
+        output_size, spatial_scale, group_size, sample_per_part, trans_std
+    )
     regions = Regions(boxes, image_index, boxes_per_image, offsets)
     allowed = ("x", "offsets")
     if offsets is None and "offsets" in options.gradient_names(wrt, allowed):

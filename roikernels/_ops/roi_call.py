@@ -28,6 +28,7 @@ class Regions(NamedTuple):
     boxes_per_image: Any
     offsets: Any = None
     levels: Any = None
+    quiet: bool = False  # gives no BoxWarning
 
 
 class RoiCall(Call):
@@ -66,7 +67,7 @@ class RoiCall(Call):
 
         kind = type(operator)
         numbers = QUAD if kind is Perspective else ROTATED if kind is Rotated else UPRIGHT
-        boxes, image_index, boxes_per_image, offsets, levels = regions
+        boxes, image_index, boxes_per_image, offsets, levels, quiet = regions
         form = read_form(
             boxes, image_index, boxes_per_image, levels, numbers, first.shape[0], self.runtime
         )
@@ -82,7 +83,7 @@ class RoiCall(Call):
         shapes = tuple([level.shape for level in maps])
         self.job = RoiJob(
             operator,
-            read_boxes(form, operator, shapes, geometry, self.runtime),
+            read_boxes(form, operator, shapes, geometry, self.runtime, quiet),
             form.total,
             None,
             shapes,
@@ -174,11 +175,21 @@ def pool_backward(
 ) -> Any:
     names = options.gradient_names(wrt, allowed)
     call = RoiCall(operator, x, regions, channel_axis, (grad_output,))
+    gradients = find_gradients(call, names)
+    if "x" in gradients and not per_level:
+        gradients["x"] = gradients["x"][0]
+    if "boxes" in gradients:
+        gradients["boxes"] = gradient_in_form(gradients["boxes"], call.form)
+    return tuple([gradients[name] for name in names]) if isinstance(wrt, tuple) else gradients[wrt]
+
+
+def find_gradients(call: RoiCall, names: list[str], places: Array | None = None) -> dict[str, Any]:
+    """A list of maps for "x" and one array for any other name. `places` spares a search."""
     dtype, job = call.maps[0].dtype, call.job
-    is_maximum = type(operator) is BinMax
+    must_search = type(job.operator) is BinMax and places is None
     other = next((name for name in names if name != "x"), None)
     purpose = f"the gradient of {other}" if other else "finding each maximum"
-    if other or is_maximum:
+    if other or must_search:
         for level in call.maps:
             level.values(purpose)
 
@@ -186,15 +197,15 @@ def pool_backward(
     targets: list[Array] = []
     if "x" in names:
         pairs = [call.allocate(shape, mean_type(dtype)) for shape in job.shapes]
-        results, targets = [arrays.native(pair[0]) for pair in pairs], [pair[1] for pair in pairs]
-        gradients["x"] = results if per_level else results[0]
+        gradients["x"] = [arrays.native(pair[0]) for pair in pairs]
+        targets = [pair[1] for pair in pairs]
     if call.offsets is not None and other:
         slopes = call.scratch(call.offsets.shape, job.geometry, False)
         gradients[other] = arrays.native(slopes)
     elif other:
         columns = UPRIGHT + call.form.has_image_column
         slopes = call.scratch((job.box_count, columns), job.geometry, False)
-        gradients[other] = gradient_in_form(arrays.native(slopes), call.form)
+        gradients[other] = arrays.native(slopes)
 
     if 0 in call.shape or job.shapes[0][0] == 0:
         for target in [*targets, slopes] if other else targets:
@@ -202,11 +213,12 @@ def pool_backward(
     elif names:
         engine, grad = call.engine(), call.upstream(call.grad, dtype)
         if targets:
-            places = _find_maxima(call, engine, native_type(dtype)) if is_maximum else None
+            if must_search:
+                places = _find_maxima(call, engine, native_type(dtype))
             engine.backward(grad, targets, places)
         if other:
             engine.geometry_gradient(grad, call.dense_maps(purpose), slopes)
-    return tuple([gradients[name] for name in names]) if isinstance(wrt, tuple) else gradients[wrt]
+    return gradients
 
 
 def _find_maxima(call: RoiCall, engine: RoiEngine[Any], dtype: DType) -> Array:

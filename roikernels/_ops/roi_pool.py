@@ -8,6 +8,10 @@ from roikernels._operators import BinMax
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
+def describe_bin_max(output_size: Any, spatial_scale: Any) -> BinMax:
+    return BinMax(options.size(output_size), (options.positive(spatial_scale),))
+
+
 def roi_pool(
     x: Any,
     boxes: Any,
@@ -54,7 +58,7 @@ def roi_pool(
     array([[ 5.,  7.],
            [13., 15.]])
     """
-    operator = BinMax(options.size(output_size), (options.positive(spatial_scale),))
+    operator = describe_bin_max(output_size, spatial_scale)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -96,6 +100,6 @@ def roi_pool_backward(
     >>> rk.roi_pool_backward(np.ones((1, 1, 1, 1)), x, [[0, 0, 3, 0]], 1)
     array([[[[0., 1., 0., 0.]]]])
     """
-    operator = BinMax(options.size(output_size), (options.positive(spatial_scale),))
+    operator = describe_bin_max(output_size, spatial_scale)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)

@@ -8,7 +8,7 @@ from roikernels._operators import Rotated
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
-def _rotated(
+def describe_rotated(
     output_size: Any, spatial_scale: Any, sampling_ratio: Any, aligned: Any, clockwise: Any
 ) -> Rotated:
     return Rotated(
@@ -74,7 +74,7 @@ def roi_align_rotated(
     array([[10.5,  2.5],
            [12.5,  4.5]])
     """
-    operator = _rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
+    operator = describe_rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool(operator, [x], regions, channel_axis, out)
 
@@ -119,6 +119,6 @@ def roi_align_rotated_backward(
     >>> rk.roi_align_rotated_backward(grad, (1, 1, 1, 4), [[1, 0.5, 2, 1, 0]], 1)
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
-    operator = _rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
+    operator = describe_rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     regions = Regions(boxes, image_index, boxes_per_image)
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)
