@@ -1,0 +1,60 @@
+"""Every operator on PyTorch tensors, with autograd, and the RoI operators as modules."""
+
+from roikernels._ops.perspective import Rectified
+from roikernels.torch import vision
+from roikernels.torch._deformable import DeformablePSRoIPool
+from roikernels.torch._modules import (
+    MultiScaleRoIAlign,
+    PrRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIAlignRotated,
+    RoIPerspectiveTransform,
+    RoIPool,
+)
+from roikernels.torch._precise import PrRoIPool2D
+from roikernels.torch._regions import (
+    deformable_psroi_pool,
+    multiscale_roi_align,
+    prroi_pool,
+    psroi_align,
+    psroi_pool,
+    roi_align,
+    roi_align_rotated,
+    roi_perspective_transform,
+    roi_pool,
+)
+from roikernels.torch._windows import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+
+__all__ = [
+    "DeformablePSRoIPool",
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "PrRoIPool",
+    "PrRoIPool2D",
+    "Rectified",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "RoIPerspectiveTransform",
+    "RoIPool",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "deformable_psroi_pool",
+    "max_pool",
+    "multiscale_roi_align",
+    "prroi_pool",
+    "psroi_align",
+    "psroi_pool",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_perspective_transform",
+    "roi_pool",
+    "vision",
+]
+
+for _name in __all__:
+    if _name[0].isupper() and _name != "Rectified":
+        globals()[_name].__module__ = __name__  # so that pickles name no private module

@@ -1,0 +1,167 @@
+"""Registers an op with PyTorch, and lets autograd and `torch.func` record its calls.
+
+Every op is `name(Tensor[] data, Tensor[] regions, <its own options>, <shared>) -> Tensor[]`, where
+the shared arguments are those of a `Setup`. The ops are private.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from roikernels._device import Shape
+from roikernels._operators import Size
+from roikernels.torch._table import ROWS, Setup
+
+_LIBRARY = torch.library.Library("roikernels", "DEF")  # type: ignore[no-untyped-call]
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # results follow the strides
+_SCHEMA_TYPES: dict[Any, str] = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    Size: "int[]",
+    Shape: "int[]",
+    tuple[float, ...]: "float[]",
+}
+
+Tensors = Sequence[Tensor]
+Gradients = Sequence[Tensor | None]
+
+
+class Direction(NamedTuple):
+    """One of the ops that each operator has."""
+
+    suffix: str
+    own: tuple[str, ...]  # the schema of its own options
+    kernel: Callable[..., list[Tensor]]
+    shapes: Callable[..., list[Tensor]]
+    save: Callable[[Any, "Node", Tensors, Tensors], None]  # from the inputs and the outputs
+    differentiate: Callable[[Any, Gradients], Gradients]  # one per tensor in data and regions
+
+
+@lru_cache(maxsize=1024)
+def _setup(name: str, roles: str, at_back: bool, *fields: Any) -> Setup:
+    return Setup(ROWS[name], ROWS[name].kind(*fields), roles.split(), at_back)
+
+
+def _is_recorded(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+class Op:
+    """One direction of one operator."""
+
+    def __init__(self, name: str, direction: Direction) -> None:
+        self.name, self.direction = name, direction
+        fields = ROWS[name].kind.__annotations__.items()
+        arguments = ["Tensor[] data", "Tensor[] regions", *direction.own, "str roles"]
+        arguments += ["bool at_back", *[f"{_SCHEMA_TYPES[kind]} {key}" for key, kind in fields]]
+        full_name = name + direction.suffix
+        _LIBRARY.define(f"{full_name}({', '.join(arguments)}) -> Tensor[]", tags=_TAGS)  # type: ignore[no-untyped-call]
+        self.overload = getattr(torch.ops.roikernels, full_name).default
+        kernel = _untraced(self._unpacking(direction.kernel))
+        torch.library.impl(f"roikernels::{full_name}", "default", kernel, lib=_LIBRARY)
+        torch.library.impl(f"roikernels::{full_name}", "Autograd", self.record, lib=_LIBRARY)
+        torch.library.register_fake(self.overload, self._unpacking(direction.shapes), lib=_LIBRARY)
+
+    def _unpacking(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        name, count = self.name, 2 + len(self.direction.own)
+
+        def unpack(*arguments: Any) -> list[Tensor]:
+            shared = [tuple(item) if type(item) is list else item for item in arguments[count:]]
+            return function(_setup(name, *shared), *arguments[:count])
+
+        return unpack
+
+    def record(self, data: Tensors, regions: Tensors, *options: Any) -> Tensors:
+        """Run the op under autograd.
+
+        This is its Autograd kernel. An eager call comes straight here, since `torch.func` cannot
+        pass through one in the dispatcher, and would take a missing rule for a derivative of 0.
+        """
+        tensors = (*data, *regions)
+        if not _is_recorded(tensors):
+            return self.run(data, regions, options)
+        if self.direction.suffix or options[0] or not ROWS[self.name].maximum:
+            return Node(self, len(data), options).apply(tensors)
+        # Backward needs the places of the maxima, though the caller does not.
+        return Node(self, len(data), (True, *options[1:])).apply(tensors)[:1]
+
+    def run(self, data: Tensors, regions: Tensors, options: tuple[Any, ...]) -> Tensors:
+        with torch._C._AutoDispatchBelowAutograd():
+            results: Tensors = self.overload(data, regions, *options)
+        return results
+
+
+def _untraced(kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Keep `torch.compile` out of NumPy code, without the seconds that importing it takes."""
+    hidden = torch._disable_dynamo(kernel)
+    return lambda *arguments: (hidden if "torch._dynamo" in sys.modules else kernel)(*arguments)
+
+
+class Node:
+    """A recorded call, less its tensors, of which the first `count` are its `data`."""
+
+    __slots__ = ("count", "op", "options")
+
+    def __init__(self, op: Op, count: int, options: tuple[Any, ...]) -> None:
+        self.op, self.count, self.options = op, count, options
+
+    @property
+    def shared(self) -> tuple[Any, ...]:
+        return self.options[len(self.op.direction.own) :]
+
+    def apply(self, tensors: Tensors) -> list[Tensor]:
+        function = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
+        return list(function.apply(self, *tensors))  # type: ignore[no-untyped-call]
+
+    def run(self, tensors: Tensors) -> tuple[Tensor, ...]:
+        return tuple(self.op.run(tensors[: self.count], tensors[self.count :], self.options))
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = node.run(tensors)
+        _Transformable.setup_context(ctx, (node, *tensors), outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None, *ctx.node.op.direction.differentiate(ctx, grads))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(
+            f"{ctx.node.op.name} has no forward-mode derivative: use reverse mode, such as "
+            "backward(), torch.func.vjp or torch.func.jacrev"
+        )
+
+
+class _Transformable(_Recorded):
+    """The form that `torch.func` needs. Each call of it inspects a signature, which is slow."""
+
+    @staticmethod
+    def forward(node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return node.run(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.node = inputs[0]
+        ctx.node.op.direction.save(ctx, ctx.node, inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, node: Node, *tensors: Tensor) -> Any:
+        pairs = list(zip(tensors, in_dims[1:], strict=True))
+        each = [
+            node.apply([t if axis is None else t.select(axis, item) for t, axis in pairs])
+            for item in range(info.batch_size)
+        ]
+        outputs = tuple([torch.stack(column) for column in zip(*each, strict=True)])
+        return outputs, (0,) * len(outputs)

@@ -1,0 +1,277 @@
+"""The RoI operators of `torchvision.ops`, with its signatures and defaults.
+
+As there, results are contiguous, boxes get no gradient, and odd boxes give no warning.
+"""
+
+from torch import Tensor
+
+from roikernels._ops.window_call import Sizes as _Sizes
+from roikernels.torch import _drop_in
+from roikernels.torch._modules import Configured as _Configured
+from roikernels.torch._pyramid import MultiScaleRoIAlign
+
+__all__ = [
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "RoIAlign",
+    "RoIPool",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "roi_align",
+    "roi_pool",
+]
+
+MultiScaleRoIAlign.__module__ = __name__  # so that pickles name no private module
+
+
+def roi_align(
+    input: Tensor,
+    boxes: _drop_in.Rois,
+    output_size: _Sizes,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """Average bilinear samples in each bin of each box.
+
+    Parameters
+    ----------
+    input : Tensor
+        Features, (N, C, H, W).
+    boxes : Tensor or list of Tensors
+        (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    sampling_ratio : int
+        Samples per bin and axis. With 0 or less there is about one per pixel.
+    aligned : bool
+        Shift boxes by half a pixel, so that (0, 0) is the corner of the map.
+
+    Returns
+    -------
+    Tensor
+        (K, C, PH, PW).
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> x = torch.arange(16.0).reshape(1, 1, 4, 4)
+    >>> vision.roi_align(x, torch.tensor([[0.0, 0, 0, 2, 2]]), 2)[0, 0].tolist()
+    [[2.5, 3.5], [6.5, 7.5]]
+    """
+    given = output_size, spatial_scale, sampling_ratio, aligned
+    return _drop_in.pool("roi_align", input, boxes, given)
+
+
+def roi_pool(
+    input: Tensor, boxes: _drop_in.Rois, output_size: _Sizes, spatial_scale: float = 1.0
+) -> Tensor:
+    """Take the maximum of the whole pixels in each bin of each box.
+
+    Parameters
+    ----------
+    input : Tensor
+        Features, (N, C, H, W).
+    boxes : Tensor or list of Tensors
+        (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+
+    Returns
+    -------
+    Tensor
+        (K, C, PH, PW).
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> x = torch.arange(16.0).reshape(1, 1, 4, 4)
+    >>> vision.roi_pool(x, torch.tensor([[0.0, 0, 0, 3, 3]]), 2)[0, 0].tolist()
+    [[5.0, 7.0], [13.0, 15.0]]
+    """
+    given = output_size, spatial_scale
+    return _drop_in.pool("roi_pool", input, boxes, given)
+
+
+def ps_roi_align(
+    input: Tensor,
+    boxes: _drop_in.Rois,
+    output_size: _Sizes,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+) -> Tensor:
+    """Run an aligned `roi_align` in which each bin reads its own channel.
+
+    Parameters
+    ----------
+    input : Tensor
+        Features, (N, C_out * PH * PW, H, W).
+    boxes : Tensor or list of Tensors
+        (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+    sampling_ratio : int
+        Samples per bin and axis. With 0 or less there is about one per pixel.
+
+    Returns
+    -------
+    Tensor
+        (K, C_out, PH, PW).
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> x = torch.arange(16.0).reshape(1, 4, 2, 2)
+    >>> vision.ps_roi_align(x, torch.tensor([[0.0, 0, 0, 2, 2]]), 2)[0, 0].tolist()
+    [[0.0, 5.0], [10.0, 15.0]]
+    """
+    given = output_size, spatial_scale, sampling_ratio, True, True  # aligned, per bin
+    return _drop_in.pool("psroi_align", input, boxes, given)
+
+
+def ps_roi_pool(
+    input: Tensor, boxes: _drop_in.Rois, output_size: _Sizes, spatial_scale: float = 1.0
+) -> Tensor:
+    """Average the whole pixels of each bin of each box, from the bin's own channel.
+
+    Parameters
+    ----------
+    input : Tensor
+        Features, (N, C_out * PH * PW, H, W).
+    boxes : Tensor or list of Tensors
+        (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set per image.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    spatial_scale : float
+        What takes box coordinates to the map's pixels, such as 1/16.
+
+    Returns
+    -------
+    Tensor
+        (K, C_out, PH, PW).
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> x = torch.arange(36.0).reshape(1, 4, 3, 3)
+    >>> vision.ps_roi_pool(x, torch.tensor([[0.0, 0, 0, 2, 2]]), 2)[0, 0].tolist()
+    [[0.0, 10.0], [21.0, 31.0]]
+    """
+    given = output_size, spatial_scale, "torchvision"
+    return _drop_in.pool("psroi_pool", input, boxes, given)
+
+
+class RoIAlign(_Configured):
+    """`roi_align` as a module, called with `(input, rois)`.
+
+    Parameters
+    ----------
+    output_size, spatial_scale, sampling_ratio, aligned
+        As in `roi_align`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> pool = vision.RoIAlign(3, 0.5, 2)
+    >>> pool(torch.ones(1, 18, 8, 8), [torch.tensor([[2.0, 2, 12, 9]])]).shape
+    torch.Size([1, 18, 3, 3])
+    """
+
+    def __init__(
+        self, output_size: _Sizes, spatial_scale: float, sampling_ratio: int, aligned: bool = False
+    ) -> None:
+        super().__init__(
+            output_size=output_size,
+            spatial_scale=spatial_scale,
+            sampling_ratio=sampling_ratio,
+            aligned=aligned,
+        )
+
+    def forward(self, input: Tensor, rois: _drop_in.Rois) -> Tensor:
+        return roi_align(input, rois, **self._options())
+
+
+class RoIPool(_Configured):
+    """`roi_pool` as a module, called with `(input, rois)`.
+
+    Parameters
+    ----------
+    output_size, spatial_scale
+        As in `roi_pool`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> pool = vision.RoIPool(3, 0.5)
+    >>> pool(torch.ones(1, 18, 8, 8), [torch.tensor([[2.0, 2, 12, 9]])]).shape
+    torch.Size([1, 18, 3, 3])
+    """
+
+    def __init__(self, output_size: _Sizes, spatial_scale: float) -> None:
+        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+
+    def forward(self, input: Tensor, rois: _drop_in.Rois) -> Tensor:
+        return roi_pool(input, rois, **self._options())
+
+
+class PSRoIAlign(_Configured):
+    """`ps_roi_align` as a module, called with `(input, rois)`.
+
+    Parameters
+    ----------
+    output_size, spatial_scale, sampling_ratio
+        As in `ps_roi_align`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> pool = vision.PSRoIAlign(3, 0.5, 2)
+    >>> pool(torch.ones(1, 18, 8, 8), [torch.tensor([[2.0, 2, 12, 9]])]).shape
+    torch.Size([1, 2, 3, 3])
+    """
+
+    def __init__(self, output_size: _Sizes, spatial_scale: float, sampling_ratio: int) -> None:
+        super().__init__(
+            output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio
+        )
+
+    def forward(self, input: Tensor, rois: _drop_in.Rois) -> Tensor:
+        return ps_roi_align(input, rois, **self._options())
+
+
+class PSRoIPool(_Configured):
+    """`ps_roi_pool` as a module, called with `(input, rois)`.
+
+    Parameters
+    ----------
+    output_size, spatial_scale
+        As in `ps_roi_pool`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from roikernels.torch import vision
+    >>> pool = vision.PSRoIPool(3, 0.5)
+    >>> pool(torch.ones(1, 18, 8, 8), [torch.tensor([[2.0, 2, 12, 9]])]).shape
+    torch.Size([1, 2, 3, 3])
+    """
+
+    def __init__(self, output_size: _Sizes, spatial_scale: float) -> None:
+        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+
+    def forward(self, input: Tensor, rois: _drop_in.Rois) -> Tensor:
+        return ps_roi_pool(input, rois, **self._options())
