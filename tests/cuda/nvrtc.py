@@ -11,6 +11,7 @@ import shutil
 import site
 import subprocess
 import tempfile
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Compiled(NamedTuple):
     spills: int
     local_memory: int
     static_shared: int
-    widest_load: int  # from global memory
+    loads: Counter  # how many instructions load each size from global memory
     warnings: list[str]
     name: str
     cubin: bytes
@@ -69,7 +70,7 @@ def compile_kernel(kernel, arch=90):
         spills=total(r"(\d+) bytes spill"),
         local_memory=total(r"(\d+) bytes stack frame"),
         static_shared=total(r"(\d+) bytes smem"),
-        widest_load=max([int(count or 1) * int(bits) // 8 for count, bits in loads], default=0),
+        loads=Counter(int(count or 1) * int(bits) // 8 for count, bits in loads),
         warnings=[
             line for line in log.splitlines() if re.search(r"(?<![-\w])warning\b(?!-)", line)
         ],

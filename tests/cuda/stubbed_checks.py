@@ -1,0 +1,161 @@
+"""What real CuPy asks of the driver on our behalf. test_stubbed.py runs these in a subprocess."""
+
+import threading
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import roikernels
+from roikernels._backends.cuda import compiler
+from roikernels._backends.cuda.runtime import cupy_runtime, launch_on_stream, wrap_cupy
+from tests.cuda import stub_driver
+from tests.cuda.test_emulator import Params, X, launch_of
+from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
+from tests.operators.examples import OPERATORS, example, for_each
+
+cupy = pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def driver():
+    stub_driver.driver.launches.clear()
+    return stub_driver.driver
+
+
+def places_of(driver):
+    return {(device, stream) for _, device, stream in driver.launches}
+
+
+@pytest.mark.parametrize("boxes_on_host", [False, True])
+@for_each(OPERATORS)
+def test_calls_use_the_current_stream_and_never_wait(driver, name, boxes_on_host):
+    call = example(name)
+    there, grad = placed(call), CUDA.place(call.upstream())
+    if boxes_on_host and "boxes" in call.arguments:
+        there = there.but(boxes=call.boxes)
+    driver.waits.clear()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        results = there.results(OnDevice, grad)
+        assert not driver.waits
+        assert places_of(driver) == {(0, stream.ptr)}
+        assert 2 <= len(driver.launches) <= 8
+        check(call, results)
+
+
+def test_another_device_is_used_with_its_own_current_stream(driver):
+    call = example("roi_align")
+    with cupy.cuda.Device(1):
+        x, stream = CUDA.place(call.x), cupy.cuda.Stream()
+        stream.use()
+    try:
+        with cupy.cuda.Stream():
+            assert call.but(x=x).forward(OnDevice).device.id == 1
+        assert places_of(driver) == {(1, stream.ptr)}
+        assert driver.device == 0
+    finally:
+        with cupy.cuda.Device(1):
+            cupy.cuda.Stream.null.use()
+
+
+def test_arrays_on_two_devices_are_refused(driver):
+    call = example("roi_align")
+    with cupy.cuda.Device(1):
+        boxes = CUDA.place(call.boxes)
+    with pytest.raises(ValueError, match="boxes is on GPU 1 but x is on GPU 0"):
+        placed(call).but(boxes=boxes).forward(OnDevice)
+    assert not driver.launches
+
+
+@pytest.mark.parametrize("view", [np.s_[1:], np.s_[:, ::-1, 1:, ::2]], ids=["offset", "strided"])
+def test_views_are_read_where_they_start(view):
+    call = example("avg_pool", channels=3)
+    output = call.but(x=CUDA.place(call.x)[view]).forward(OnDevice)
+    np.testing.assert_allclose(output.get(), call.but(x=call.x[view]).expected(), atol=1e-6)
+
+
+def test_out_is_returned_and_its_neighbours_are_left_alone():
+    call = example("avg_pool", channels=3)
+    whole = CUDA.place(np.full((4, *call.x.shape[1:]), 7, np.float32))
+    out = whole[1:3]
+    assert placed(call).forward(OnDevice, out=out) is out
+    np.testing.assert_allclose(out.get(), call.expected(), atol=1e-6)
+    assert (whole.get()[[0, 3]] == 7).all()
+
+
+def test_a_foreign_array_is_read_after_its_producer_has_written_it(driver):
+    call = example("avg_pool")
+    x, values, producer = CUDA.place(0 * call.x), CUDA.place(call.x), cupy.cuda.Stream()
+
+    class Foreign:
+        __dlpack_device__ = x.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            with producer:
+                return x.__dlpack__(**options)
+
+    x.data.copy_from_device_async(values.data, x.nbytes, producer)
+    driver.waits.clear()
+    with cupy.cuda.Stream(non_blocking=True):
+        output = call.but(x=Foreign()).forward(OnDevice)
+        assert not driver.waits
+        np.testing.assert_allclose(output.get(), call.expected(), atol=1e-6)
+
+
+def test_uploads_in_flight_keep_their_own_staging_and_later_ones_reuse_it(driver):
+    runtime = cupy_runtime(0)
+    hosts = [np.full(size, size, np.int32) for size in (5, 9, 0, 4000, 7)]
+
+    def upload_all():
+        uploads = [runtime.upload(host.copy()) for host in hosts]
+        for upload, host in zip(uploads, hosts, strict=True):
+            np.testing.assert_array_equal(upload.owner.get(), host)
+
+    upload_all()
+    upload_all()
+    blocks = len(driver.allocations)
+    for _ in range(20):
+        upload_all()
+    assert len(driver.allocations) == blocks
+    assert len(runtime._staging) <= len(hosts)
+
+
+def planted_arguments():
+    x, out = (wrap_cupy(CUDA.place(array)) for array in (X, 0 * X))
+    return Params(x=x.pointer, out=out.pointer, scale=0.5), x, out.owner
+
+
+def test_a_launch_on_another_frameworks_stream(driver):
+    with cupy.cuda.Device(1):
+        (parameters, _x, out), stream = planted_arguments(), cupy.cuda.Stream(non_blocking=True)
+    with cupy.cuda.Stream():
+        launch_on_stream(launch_of("accesses"), parameters, 1, stream.ptr)
+        launch_on_stream(launch_of("accesses"), parameters, 1, 0)
+    assert places_of(driver) == {(1, stream.ptr), (1, 0)}
+    np.testing.assert_array_equal(out.get(), X / 2)
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_each_device_opts_in_to_large_shared_memory(device):
+    with cupy.cuda.Device(device):
+        parameters, x, out = planted_arguments()
+    for size in 256, 50 << 10, 60 << 10, 55 << 10:
+        x.runtime.launch(launch_of("barriers", shared_bytes=size), parameters)
+    np.testing.assert_array_equal(out.get(), X / 2)
+
+
+def test_concurrent_first_calls_make_one_module():
+    kernel = launch_of("warps").kernel
+    with patch.object(cupy, "RawModule", wraps=cupy.RawModule) as constructor:
+        threads = [threading.Thread(target=compiler.load_function, args=[kernel]) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert constructor.call_count == 1
+
+
+def test_empty_work_launches_nothing(driver):
+    output = roikernels.roi_align(cupy.empty((1, 4, 5, 5), np.float32), np.empty((0, 4)), 2)
+    assert output.shape == (0, 4, 2, 2)
+    assert not driver.launches
