@@ -3,13 +3,19 @@
 
 #include "common.cuh"
 
-// `value / count`, with no division for a power of two. Its reciprocal is exact, and is that
-// number with the exponent negated.
+// A whole number to divide by. One correction of the product with the rounded reciprocal gives the
+// correctly rounded quotient, in three instructions and with no branch.
 template <typename Real>
-DEVICE Real divided(Real value, int32 count) {
-  if (count & (count - 1)) return quo(value, Real(count));
-  return mul(value, Real(bit_cast<float>(0x7f000000u - bit_cast<uint32>(float(count)))));
-}
+struct Count {
+  Real value;
+  Real inverse;
+
+  static DEVICE Count of(int32 count) { return {Real(count), quo(Real(1), Real(count))}; }
+  DEVICE Real divide(Real dividend) const {
+    const Real estimate = mul(dividend, inverse);
+    return fma(fma(-estimate, value, dividend), inverse, estimate);
+  }
+};
 
 template <typename Real>
 struct AlignAxis {
@@ -18,15 +24,20 @@ struct AlignAxis {
   int32 samples;  // per bin; 0 if there are none
 
   // `ratio` is the stated number of samples, or 0 to adapt it to the bin.
-  static DEVICE AlignAxis over(Real start, Real size, int32 bins, int32 ratio) {
-    const Real bin = quo(size, Real(bins));
+  static DEVICE AlignAxis of_bin(Real start, Real bin, int32 ratio) {
     return {start, bin, ratio > 0 ? ratio : greater(int32(round_up(bin)), 0)};
+  }
+  static DEVICE AlignAxis over(Real start, Real size, int32 bins, int32 ratio) {
+    return of_bin(start, quo(size, Real(bins)), ratio);
   }
 
   DEVICE Real edge(int32 i) const { return add(start, mul(Real(i), bin)); }
 
   // From the edge of a bin to its sample `t`. Rounding never makes it turn back as `t` grows.
-  DEVICE Real inset(int32 t) const { return divided(mul(add(Real(t), Real(0.5)), bin), samples); }
+  DEVICE Real inset(int32 t, Count<Real> per_bin) const {
+    return per_bin.divide(mul(add(Real(t), Real(0.5)), bin));
+  }
+  DEVICE Real inset(int32 t) const { return inset(t, Count<Real>::of(greater(samples, 1))); }
 
   DEVICE Real position(int32 i, int32 t) const { return add(edge(i), inset(t)); }
 };

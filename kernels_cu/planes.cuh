@@ -31,11 +31,11 @@ struct BinBlock {
   DEVICE int32 size() const { return rows.size() * columns.size(); }
 
   // Finds item `index`, with the columns innermost, and returns the repeat that it is in.
-  DEVICE int32 locate(int64 index, int32& i, int32& j) const {
+  template <typename Unsigned>
+  DEVICE int32 locate(Unsigned index, int32& i, int32& j) const {
     i = rows.first, j = columns.first;
     if (size() == 1) return int32(index);
-    const uint32 repeat = uint32(uint64(index) / uint32(size()));
-    const uint32 bin = uint32(index) - repeat * size();
+    const uint32 repeat = uint32(index / uint32(size())), bin = uint32(index) - repeat * size();
     i += bin / columns.size(), j += bin % columns.size();
     return repeat;
   }
@@ -59,7 +59,9 @@ struct Planes {
   const Real* offsets;  // (K, 2 * classes, part_rows, part_columns), or null
   BoxList<Real> boxes;
   AxisRule rule;
-  double scale;
+  Constant scale;
+  Whole rows;  // of bins
+  Whole columns;
   Divisor out_channels;
   Divisor bin_rows;
   Divisor bin_columns;
@@ -111,8 +113,8 @@ struct Planes {
   template <typename Kind = Axis>
   DEVICE auto cell(int32 k, int32 c, int32 i, int32 j) const {
     const Pack<Real, 4> box = boxes.read<4>(k);
-    const Kind y = Kind::over(box[1], box[3], Real(scale), count(bin_rows), rule);
-    const Kind x = Kind::over(box[0], box[2], Real(scale), count(bin_columns), rule);
+    const Kind y = Kind::over(box[1], box[3], scale, rows, rule);
+    const Kind x = Kind::over(box[0], box[2], scale, columns, rule);
     if constexpr (is_same<Kind, DeformedAxis>) {
       Real dx = 0, dy = 0;
       if (offsets) {

@@ -92,7 +92,7 @@ DEVICE void add_boxes(const PlanesBackwardParams& p, const Tile& tile, const Rea
     taken += __popc(idle);
     if (!is_busy && index < bins) {
       int32 i, j;
-      const int32 k = boxes[readers.bins.locate(index, i, j)];
+      const int32 k = boxes[readers.bins.locate(uint64(index), i, j)];
       grad = convert<Real>(load(p.grad + planes.output_at(k, readers.channel, i, j)));
       cell = planes.cell(k, readers.channel, i, j);
       cell.down.restrict_to(tile.rows);
@@ -152,12 +152,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                     {x, lesser(x + p.tile_width, planes.width)},
                     sums_of(warp) + phase,
                     sums_of(warp) + p.pitch};
+    const Reach across = Reach::of(tile.columns, planes.scale),
+                down = Reach::of(tile.rows, planes.scale);
     const auto touches = [&](int32 k) {
       const bool is_ours = planes.boxes.place(k).image == image;
       if (IS_DEFORMED) return is_ours;
       const Pack<Real, 4> box = planes.boxes.read<4>(k);
-      return bool(is_ours & may_reach(box[0], box[2], Real(planes.scale), tile.columns) &
-                  may_reach(box[1], box[3], Real(planes.scale), tile.rows));
+      return bool(is_ours & across(box[0], box[2]) & down(box[1], box[3]));
     };
 
     if (item != blockIdx.x) __syncthreads();

@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Planes& planes = p.planes;
   const int plane = threadIdx.x & ((1 << p.shift) - 1);
 
-  for (int64 item = blockIdx.x; item < p.count; item += gridDim.x) {
-    int64 rest = item;
+  for (OFFSET item = blockIdx.x; item < OFFSET(p.count); item += gridDim.x) {
+    OFFSET rest = item;
     const int32 first_channel = int32(p.plane_sets.peel(rest)) << p.shift;
     const int32 first_box = int32(p.box_ranges.peel(rest)) * p.range_boxes, image = int32(rest);
     const int32 end_box = first_box + lesser(p.range_boxes, planes.boxes.count - first_box);
@@ -53,15 +53,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     // The first image's blocks also fill in the bad boxes.
     const auto is_ours = [&](int32 k) { return greater(planes.boxes.place(k).image, 0) == image; };
 
-    if (item != blockIdx.x) __syncthreads();
+    if (item != OFFSET(blockIdx.x)) __syncthreads();
     const FEATURE* staged = stage_planes(p, p.x + planes.plane_at(image, first_channel), count,
                                          reinterpret_cast<FEATURE*>(shared_bytes)) +
                             plane * planes.height * planes.width;
     for (int32 cursor = first_box; cursor < end_box;) {
       const int found = queue.fill(cursor, end_box, is_ours);
-      const int64 bins = plane < count ? int64(found) * readers.bins.size() : 0;
+      const uint32 bins = plane < count ? found * readers.bins.size() : 0;
 #pragma unroll 1
-      for (int64 index = threadIdx.x >> p.shift; index < bins; index += THREADS >> p.shift) {
+      for (uint32 index = threadIdx.x >> p.shift; index < bins; index += THREADS >> p.shift) {
         int32 i, j;
         const int32 k = queue.boxes[readers.bins.locate(index, i, j)];
         const bool is_good = planes.boxes.place(k).image >= 0;

@@ -47,7 +47,7 @@ DEVICE Pack<Real, SLOPES> add_terms(const PlanesGeometryParams& p, const Part& p
 #pragma unroll 1
   for (int64 term = first; term < terms; term += step) {
     int32 i, j;
-    const int32 c = part.offset_class * class_channels + bins.locate(term, i, j);
+    const int32 c = part.offset_class * class_channels + bins.locate(uint64(term), i, j);
     const Real grad = convert<Real>(load(p.grad + planes.output_at(part.k, c, i, j)));
     const auto cell = planes.cell(part.k, c, i, j);
     if (cell.is_empty()) continue;
@@ -60,7 +60,7 @@ DEVICE Pack<Real, SLOPES> add_terms(const PlanesGeometryParams& p, const Part& p
   return totals;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     planes_geometry(const PlanesGeometryParams p) {
   const int team = 1 << p.shift, member = threadIdx.x & (team - 1), teams = THREADS >> p.shift;
 

@@ -11,7 +11,8 @@ constexpr int CHUNK = 8;  // a byte holds a bit for each bin of an axis
 constexpr int STRIPS = TILE_WIDTH / STRIP;
 constexpr int PIXELS = TILE_HEIGHT * TILE_WIDTH;
 constexpr int QUAD = 4;  // pixels that move together through shared memory
-static_assert(THREADS == LANES * TILE_HEIGHT * STRIPS && STRIP % QUAD == 0);
+static_assert(THREADS == LANES * TILE_HEIGHT * STRIPS && STRIP % QUAD == 0 &&
+              TILE_HEIGHT % QUAD == 0);
 static_assert(BATCH * 2 * CHUNK <= THREADS && TILE_HEIGHT <= 32 && TILE_WIDTH <= 32);
 
 struct LevelTiles {
@@ -30,22 +31,42 @@ struct BackwardParams {
   int64 count;  // tiles times slabs
 };
 
+// A block keeps this in shared memory, which leaves the registers to the sums.
 struct Tile {
   int level;  // within the launch
-  int32 image;
+  Place place;
   int32 first_group;
   Range rows;
   Range columns;
+  Reach down;
+  Reach across;
 
-  DEVICE Tile(const BackwardParams& p, int64 index) {
-    first_group = int32(p.slabs.peel(index)) * LANES;
-    for (level = 0; index < p.tiles[level].first;) ++level;
-    index -= p.tiles[level].first;
+  static DEVICE Tile at(const BackwardParams& p, OFFSET index) {
+    const int32 first_group = int32(p.slabs.peel(index)) * LANES;
+    int level = 0;
+#pragma unroll 1
+    while (index < OFFSET(p.tiles[level].first)) ++level;
+    index -= OFFSET(p.tiles[level].first);
+    const Level map = p.pooling.levels[level];
     const int32 x = int32(p.tiles[level].columns.peel(index)) * TILE_WIDTH;
     const int32 y = int32(p.tiles[level].rows.peel(index)) * TILE_HEIGHT;
-    image = int32(index);
-    rows = {y, lesser(y + TILE_HEIGHT, p.pooling.levels[level].height)};
-    columns = {x, lesser(x + TILE_WIDTH, p.pooling.levels[level].width)};
+    const Range rows{y, lesser(y + TILE_HEIGHT, map.height)};
+    const Range columns{x, lesser(x + TILE_WIDTH, map.width)};
+    const Place place{int32(index), p.pooling.first_level + level};
+    return {level,
+            place,
+            first_group,
+            rows,
+            columns,
+            Reach::of(rows, map.scale),
+            Reach::of(columns, map.scale)};
+  }
+
+  DEVICE bool may_touch(const BoxList<Real>& boxes, int32 k) const {
+    const Place of_box = boxes.place(k);
+    const Pack<Real, 4> box = boxes.read<4>(k);
+    return (of_box.image == place.image) & (of_box.level == place.level) & across(box[0], box[2]) &
+           down(box[1], box[3]);
   }
 };
 
@@ -55,6 +76,21 @@ struct Strip {
   int row = threadIdx.x / LANES % TILE_HEIGHT;
   int index = threadIdx.x / (LANES * TILE_HEIGHT);
   Sums sums[STRIP] = {};
+
+  // Adds one bin, whose weight is `down` on this row and `across` on the tile's columns.
+  DEVICE void add(const Pack<GRAD, WIDTH>& grad, Real down, const Real* across) {
+    Sums weighted;
+#pragma unroll
+    for (int c = 0; c < WIDTH; ++c) weighted[c] = down * convert<Real>(grad[c]);
+    const auto weights = read_pack<STRIP>(across + index * STRIP);
+#pragma unroll
+    for (int x = 0; x < STRIP; ++x) {
+#pragma unroll
+      for (int c = 0; c < WIDTH; ++c) {
+        if (weights[x] != 0) sums[x][c] += weights[x] * weighted[c];
+      }
+    }
+  }
 };
 
 // A range that holds every bin with weight on `pixels`.
@@ -96,15 +132,18 @@ struct Batch {
   // The padding puts the bins that a warp writes together in different banks.
   static constexpr int PITCH = TILE_WIDTH + TILE_HEIGHT + QUAD;
 
+  static constexpr int LINES = (TILE_HEIGHT + CHUNK - 1) / CHUNK * CHUNK;
+  static_assert(STRIPS <= LINES);
+
   alignas(16) Real weights[BATCH][CHUNK][PITCH];  // on the columns, then on the rows
-  int64 corners[BATCH];                           // where each chunk starts in `grad`
-  uint8 touching[BATCH][STRIPS + TILE_HEIGHT];    // the bins with weight on each strip, then row
+  const GRAD* corners[BATCH];                     // the first bin of each chunk
+  uint8 touching[BATCH][2][LINES];  // the bins with weight on each row, and on each strip
 
   // A thread takes one bin of one axis of one chunk. Whole warps call it.
   DEVICE void tabulate(const BackwardParams& p, const Tile& tile, const Hits& hits,
-                       const int32* boxes, int32 first_chunk, int count) {
-    const int slot = threadIdx.x / (2 * CHUNK), bin = threadIdx.x % CHUNK;
-    const bool is_x = threadIdx.x / CHUNK % 2;
+                       const int32* boxes, int32 first_chunk, int count, uint32 thread) {
+    const int slot = thread / (2 * CHUNK), bin = thread % CHUNK;
+    const bool is_x = thread / CHUNK % 2;
     uint32 weighted = 0;  // a bit for each pixel
     if (slot < count) {
       const Pooling& pooling = p.pooling;
@@ -115,9 +154,10 @@ struct Batch {
       const int32 chunk_row = chunk > 0 ? chunk / chunks_in(columns) : 0;
       const int32 i = rows.first + chunk_row * CHUNK;
       const int32 j = columns.first + (chunk - chunk_row * chunks_in(columns)) * CHUNK;
-      if (threadIdx.x % (2 * CHUNK) == 0) {
-        corners[slot] = ((int64(boxes[hit]) * pooling.bin_rows + i) * pooling.bin_columns + j) *
-                        pooling.channels;
+      if (thread % (2 * CHUNK) == 0) {
+        corners[slot] =
+            p.grad + ((int64(boxes[hit]) * pooling.bin_rows + i) * pooling.bin_columns + j) *
+                         pooling.channels;
       }
 
       Real* line = weights[slot][bin] + (is_x ? 0 : TILE_WIDTH);
@@ -140,53 +180,40 @@ struct Batch {
         }
       }
     }
+    // Turns each bin's pixels into each row's or strip's bins. A thread keeps one in CHUNK.
+    uint32 kept = 0;
 #pragma unroll
-    for (int at = 0; at < (STRIPS > TILE_HEIGHT ? STRIPS : TILE_HEIGHT); ++at) {
-      const uint32 strip = at < STRIPS ? ((1u << STRIP) - 1) << (at % STRIPS * STRIP) : 0;
-      const uint32 votes = __ballot_sync(ALL_LANES, weighted & (is_x ? strip : 1u << at));
-      if (slot < count && bin == 0 && at < (is_x ? STRIPS : TILE_HEIGHT)) {
-        touching[slot][is_x ? at : STRIPS + at] = uint8(votes >> threadIdx.x % WARP);
+    for (int line = 0; line < LINES; ++line) {
+      const uint32 strip = line < STRIPS ? ((1u << STRIP) - 1) << (line % STRIPS * STRIP) : 0;
+      const uint32 votes = __ballot_sync(ALL_LANES, weighted & (is_x ? strip : 1u << line));
+      if (bin == line % CHUNK) kept = votes >> (thread % WARP - bin);
+      if (line % CHUNK == CHUNK - 1 && slot < count) {
+        touching[slot][is_x][line / CHUNK * CHUNK + bin] = uint8(kept);
       }
     }
   }
 
   // Adds one chunk. No zero weight is applied, so that a NaN stays where it has weight.
-  DEVICE void add_to(Strip& strip, int slot, const GRAD* grad, const Pooling& pooling) const {
-    const uint32 rows = touching[slot][STRIPS + strip.row];
-    uint32 columns = rows ? touching[slot][strip.index] : 0;
-    while (columns) {
-      const int first = __ffs(columns) - 1;
-      const uint32 present = columns >> first;
-      columns &= ~0u << (first + LOADS);
-
-      Sums down[LOADS] = {};
-      for (uint32 left = rows; left; left &= left - 1) {
-        const int i = __ffs(left) - 1;
-        const GRAD* row =
-            grad + corners[slot] + OFFSET(i * pooling.bin_columns + first) * pooling.channels;
-        Pack<GRAD, WIDTH> values[LOADS] = {};
+  DEVICE void add_to(Strip& strip, int slot, int32 group, const Pooling& pooling) const {
+    const uint32 columns = touching[slot][1][strip.index];
+    for (uint32 rows = columns ? touching[slot][0][strip.row] : 0; rows; rows &= rows - 1) {
+      const int i = __ffs(rows) - 1;
+      const Real down = weights[slot][i][TILE_WIDTH + strip.row];
+      for (uint32 left = columns; left;) {
+        const int j = __ffs(left) - 1;
+        const uint32 present = left >> j;
+        left &= ~0u << (j + LOADS);
+        const Offset first = Offset(i * pooling.bin_columns + j) * pooling.channels + group * WIDTH;
+        Pack<GRAD, WIDTH> values[LOADS];
 #pragma unroll
         for (int n = 0; n < LOADS; ++n) {
-          if (present >> n & 1) values[n] = load_pack<WIDTH>(row + n * OFFSET(pooling.channels));
+          // Reading the first bin again for one that is absent keeps the loads free of branches.
+          const Offset step = present >> n & 1 ? n * Offset(pooling.channels) : 0;
+          values[n] = load_pack<WIDTH>(corners[slot] + (first + step));
         }
-        const Real weight = weights[slot][i][TILE_WIDTH + strip.row];
 #pragma unroll
         for (int n = 0; n < LOADS; ++n) {
-#pragma unroll
-          for (int c = 0; c < WIDTH; ++c) down[n][c] += weight * convert<Real>(values[n][c]);
-        }
-      }
-
-#pragma unroll
-      for (int n = 0; n < LOADS; ++n) {
-        if (!(present >> n & 1)) continue;
-        const auto across = read_pack<STRIP>(weights[slot][first + n] + strip.index * STRIP);
-#pragma unroll
-        for (int x = 0; x < STRIP; ++x) {
-#pragma unroll
-          for (int c = 0; c < WIDTH; ++c) {
-            if (across[x] != 0) strip.sums[x][c] += across[x] * down[n][c];
-          }
+          if (n == 0 || present >> n & 1) strip.add(values[n], down, weights[slot][j + n]);
         }
       }
     }
@@ -200,85 +227,83 @@ struct Totals {
 
   alignas(16) Real planes[WIDTH * LANES][PITCH];
 
+  DEVICE Real* of(const Strip& strip, int c) {
+    return planes[c * LANES + strip.lane] + strip.row * TILE_WIDTH + strip.index * STRIP;
+  }
+
   // Moves the strip's sums here, all but what rounding would lose.
   DEVICE void absorb(Strip& strip, bool has_totals) {
-    for_each_quad(strip, [&](Real* address, int x, int c) {
-      Pack<Real, QUAD> quad = has_totals ? read_pack<QUAD>(address) : Pack<Real, QUAD>{};
-#pragma unroll
-      for (int q = 0; q < QUAD; ++q) settle(quad[q], strip.sums[x + q][c]);
-      store_pack(address, quad);
-    });
-  }
-
-  DEVICE void add_to(Strip& strip) {
-    for_each_quad(strip, [&](Real* address, int x, int c) {
-      const Pack<Real, QUAD> quad = read_pack<QUAD>(address);
-#pragma unroll
-      for (int q = 0; q < QUAD; ++q) strip.sums[x + q][c] += quad[q];
-    });
-  }
-
-  // The whole block calls it, and its threads then run along the rows of each channel.
-  DEVICE void write(const Strip& strip, RESULT* image, const Layout& layout, const Tile& tile,
-                    int32 width) {
-    for_each_quad(strip, [&](Real* address, int x, int c) {
-      store_pack(address, Pack<Real, QUAD>{strip.sums[x][c], strip.sums[x + 1][c],
-                                           strip.sums[x + 2][c], strip.sums[x + 3][c]});
-    });
-    __syncthreads();
-    if (width % QUAD == 0 && reinterpret_cast<uint64>(image) % 16 % (QUAD * sizeof(RESULT)) == 0) {
-      write_rows<QUAD>(image, layout, tile, width);
-    } else {
-      write_rows<1>(image, layout, tile, width);
-    }
-  }
-
-  template <int run>
-  DEVICE void write_rows(RESULT* image, const Layout& layout, const Tile& tile, int32 width) const {
-#pragma unroll 4
-    for (int at = threadIdx.x * run; at < WIDTH * LANES * PIXELS; at += THREADS * run) {
-      const int channel = uint32(at) / PIXELS, pixel = uint32(at) % PIXELS;
-      const int32 y = tile.rows.first + pixel / TILE_WIDTH;
-      const int32 x = tile.columns.first + pixel % TILE_WIDTH;
-      const int32 c = tile.first_group * WIDTH + channel;
-      if (c < layout.channels && y < tile.rows.end && x < tile.columns.end) {
-        const auto sums = read_pack<run>(planes[channel % WIDTH * LANES + channel / WIDTH] + pixel);
-        store_pack(image + (c * layout.pixels + OFFSET(y) * width + x), convert_pack<RESULT>(sums));
-      }
-    }
-  }
-
-  template <typename Visit>
-  DEVICE void for_each_quad(const Strip& strip, Visit visit) {
 #pragma unroll
     for (int c = 0; c < WIDTH; ++c) {
 #pragma unroll
       for (int x = 0; x < STRIP; x += QUAD) {
-        visit(planes[c * LANES + strip.lane] + strip.row * TILE_WIDTH + strip.index * STRIP + x, x,
-              c);
+        Pack<Real, QUAD> quad{};
+        if (has_totals) quad = read_pack<QUAD>(of(strip, c) + x);
+#pragma unroll
+        for (int q = 0; q < QUAD; ++q) settle(quad[q], strip.sums[x + q][c]);
+        store_pack(of(strip, c) + x, quad);
+      }
+    }
+  }
+
+  // Channels last: each thread writes its own pixels.
+  DEVICE void write_strip(const Strip& strip, bool has_totals, RESULT* image, const Layout& layout,
+                          const Tile& tile, int32 width) {
+    const int32 y = tile.rows.first + strip.row, first = tile.columns.first + strip.index * STRIP;
+    const int count = y < tile.rows.end ? tile.columns.end - first : 0;
+    const Offset at =
+        layout.of_pixel(Offset(y) * width + first) + layout.of_group(tile.first_group + strip.lane);
+#pragma unroll
+    for (int x = 0; x < STRIP; ++x) {
+      Sums sums = strip.sums[x];
+#pragma unroll
+      for (int c = 0; c < WIDTH; ++c) {
+        if (has_totals) sums[c] += of(strip, c)[x];
+      }
+      if (x < count) layout.store_group(image, at + layout.of_pixel(x), sums);
+    }
+  }
+
+  // Channels first: the threads of the block run along the rows of each plane, `run` pixels each.
+  template <int run>
+  DEVICE void write_planes(RESULT* image, const Layout& layout, const Tile& tile, int32 width,
+                           uint32 thread) const {
+    constexpr int ACROSS = PIXELS / run < THREADS ? PIXELS / run : THREADS;  // threads on a plane
+    const int32 first = tile.first_group * WIDTH,
+                channels = lesser(layout.channels - first, WIDTH * LANES);
+#pragma unroll 1
+    for (int pixel = thread % ACROSS * run; pixel < PIXELS; pixel += ACROSS * run) {
+      const int32 y = tile.rows.first + pixel / TILE_WIDTH,
+                  x = tile.columns.first + pixel % TILE_WIDTH;
+      if (y >= tile.rows.end || x >= tile.columns.end) continue;
+      const Offset at = first * layout.pixels + Offset(y) * width + x;
+#pragma unroll 4
+      for (uint32 c = thread / ACROSS; c < uint32(channels); c += THREADS / ACROSS) {
+        const auto sums = read_pack<run>(planes[c % WIDTH * LANES + c / WIDTH] + pixel);
+        store_pack(image + (at + c * layout.pixels), convert_pack<RESULT>(sums));
       }
     }
   }
 };
 
+// The thread's number, with the warps rotated by `turn`. That spreads the work of the first warps
+// over the schedulers, and leaves the compiler no addresses to hold in registers between turns.
+DEVICE uint32 thread_in_turn(uint32 turn) { return (threadIdx.x + turn * WARP) % THREADS; }
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     separable_backward(const BackwardParams p) {
   __shared__ BoxQueue<THREADS, QUEUE> queue;
+  __shared__ Tile tile;
   __shared__ Hits hits;
   __shared__ Batch batch;
   __shared__ Totals totals;
   const Pooling& pooling = p.pooling;
 
-  for (int64 index = blockIdx.x; index < p.count; index += gridDim.x) {
-    const Tile tile(p, index);
-    const Level level = pooling.levels[tile.level];
-    const auto touches = [&](int32 k) {
-      const Place place = p.boxes.place(k);
-      const Pack<Real, 4> box = p.boxes.read<4>(k);
-      return (place.image == tile.image) & (place.level == pooling.first_level + tile.level) &
-             may_reach(box[0], box[2], Real(level.scale), tile.columns) &
-             may_reach(box[1], box[3], Real(level.scale), tile.rows);
-    };
+  for (OFFSET index = blockIdx.x; index < OFFSET(p.count); index += gridDim.x) {
+    if (index != OFFSET(blockIdx.x)) __syncthreads();
+    if (threadIdx.x == 0) tile = Tile::at(p, index);
+    __syncthreads();
+    const auto touches = [&](int32 k) { return tile.may_touch(p.boxes, k); };
     Strip strip;
     const int32 group = tile.first_group + strip.lane;
     const bool has_channels = group < pooling.channels / WIDTH;
@@ -296,13 +321,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         for (int32 first_chunk = 0; first_chunk < chunks; first_chunk += BATCH) {
           const int count = lesser(chunks - first_chunk, BATCH);
           if (first_chunk > 0) __syncthreads();
-          if (int(threadIdx.x / WARP) * WARP < count * 2 * CHUNK) {
-            batch.tabulate(p, tile, hits, boxes, first_chunk, count);
+          const uint32 thread = thread_in_turn(uint32(index) + first_chunk);
+          if (int(thread / WARP) * WARP < count * 2 * CHUNK) {
+            batch.tabulate(p, tile, hits, boxes, first_chunk, count, thread);
           }
           __syncthreads();
 #pragma unroll 1
           for (int slot = 0; slot < count && has_channels; ++slot) {
-            batch.add_to(strip, slot, p.grad + group * WIDTH, pooling);
+            batch.add_to(strip, slot, group, pooling);
           }
           if ((unabsorbed += count) >= CHUNKS_PER_TOTAL) {
             totals.absorb(strip, has_totals);
@@ -313,21 +339,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       }
     }
 
-    if (has_totals) totals.add_to(strip);
-    const Layout layout{pooling.channels, OFFSET(level.height) * level.width};
-    RESULT* image = p.maps[tile.level] + tile.image * layout.size();
+    const Level level = pooling.levels[tile.level];
+    const Layout layout{pooling.channels, Offset(level.height) * level.width};
+    RESULT* image = layout.find(p.maps[tile.level], tile.place.image);
     if constexpr (CHANNELS_LAST) {
-      const int32 y = tile.rows.first + strip.row, first = tile.columns.first + strip.index * STRIP;
-#pragma unroll
-      for (int x = 0; x < STRIP; ++x) {
-        if (has_channels && y < tile.rows.end && first + x < tile.columns.end) {
-          const OFFSET pixel = OFFSET(y) * level.width + first + x;
-          layout.store_group(image + (layout.of_pixel(pixel) + layout.of_group(group)),
-                             strip.sums[x]);
-        }
-      }
+      if (has_channels) totals.write_strip(strip, has_totals, image, layout, tile, level.width);
     } else {
-      totals.write(strip, image, layout, tile, level.width);
+      totals.absorb(strip, has_totals);
+      __syncthreads();
+      if (level.width % QUAD == 0 &&
+          reinterpret_cast<uint64>(image) % 16 % (QUAD * sizeof(RESULT)) == 0) {
+        totals.write_planes<QUAD>(image, layout, tile, level.width, thread_in_turn(index));
+      } else {
+        totals.write_planes<1>(image, layout, tile, level.width, thread_in_turn(index));
+      }
     }
   }
 }

@@ -21,11 +21,12 @@ struct Slopes {
   Sums grad;
   Pack<Real, 4> sums;  // by x1, y1, x2, y2
 
-  DEVICE void add(const Pack<Tap<3>, ROWS>& rows, const Tap<3>& column,
-                  const Pack<Pack<FEATURE, WIDTH>, ROWS>& values) {
+  template <int depth>
+  DEVICE void add(const Pack<Tap<3>, depth>& rows, const Tap<3>& column,
+                  const Pack<Pack<FEATURE, WIDTH>, depth>& values) {
     Pack<Real, 3> down{};
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
+    for (int r = 0; r < depth; ++r) {
       Real product = 0;
 #pragma unroll
       for (int c = 0; c < WIDTH; ++c) product += grad[c] * convert<Real>(values[r][c]);
@@ -49,9 +50,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     separable_boxes(const BoxGradientParams p) {
   __shared__ TapTable<3> table;
   const Pooling& pooling = p.pooling;
-  const Layout pooled{pooling.channels, OFFSET(pooling.bin_rows) * pooling.bin_columns};
+  const Layout pooled{pooling.channels, Offset(pooling.bin_rows) * pooling.bin_columns};
 
-  for (uint32 k = blockIdx.x; k < uint32(p.boxes.count); k += gridDim.x) {
+  for (uint64 item = blockIdx.x; item < uint64(p.boxes.count) * p.share_count; item += gridDim.x) {
+    const int32 k = int32(item % uint32(p.boxes.count)),
+                first = int32(item / uint32(p.boxes.count));
     const Place place = p.boxes.place(k);
     const Pack<Real, 4> box = p.boxes.read<4>(k);
     const int level = place.level - pooling.first_level;
@@ -59,14 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const Source source(pooling, box, pooling.levels[level], p.maps[level], place.image);
 
     Pack<double, 4> total{};
-    for (int32 index = blockIdx.y; index < p.pieces.count && place.image >= 0; index += gridDim.y) {
+    for (int32 index = first; index < p.pieces.count && place.image >= 0; index += p.share_count) {
       const Piece piece(p.pieces, pooling, index);
-      const GRAD* corner =
-          p.grad + k * pooled.size() +
-          pooled.of_pixel(piece.rows.first * pooling.bin_columns + piece.columns.first);
       const auto slopes_of = [&](int i, int j, int32 group) {
-        const OFFSET at = pooled.of_pixel(i * pooling.bin_columns + j) + pooled.of_group(group);
-        return Slopes{convert_pack<Real>(pooled.load_group(corner + at)), {}};
+        const Offset at = piece.place(pooled, pooling.bin_columns, i, j, group);
+        return Slopes{convert_pack<Real>(pooled.load_group(pooled.find(p.grad, k), at)), {}};
       };
 
       if (table.fill(source, piece)) {
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
     const Pack<Real, 4> sums = team_sum<THREADS>(convert_pack<Real>(total), THREADS);
     if (threadIdx.x == 0) {
-      Real* share = p.shares + (int64(k) * p.share_count + blockIdx.y) * p.columns;
+      Real* share = p.shares + (int64(k) * p.share_count + first) * p.columns;
       share[0] = 0;
 #pragma unroll
       for (int n = 0; n < 4; ++n) share[p.columns - 4 + n] = sums[n];

@@ -18,13 +18,14 @@ using Table = TapTable<1>;
 struct Mean {
   Sums sums;
 
-  DEVICE void add(const Pack<Tap<1>, ROWS>& rows, const Tap<1>& column,
-                  const Pack<Pack<FEATURE, WIDTH>, ROWS>& values) {
+  template <int depth>
+  DEVICE void add(const Pack<Tap<1>, depth>& rows, const Tap<1>& column,
+                  const Pack<Pack<FEATURE, WIDTH>, depth>& values) {
 #pragma unroll
     for (int c = 0; c < WIDTH; ++c) {
       Real down = rows[0].weight[0] * convert<Real>(values[0][c]);
 #pragma unroll
-      for (int r = 1; r < ROWS; ++r) down += rows[r].weight[0] * convert<Real>(values[r][c]);
+      for (int r = 1; r < depth; ++r) down += rows[r].weight[0] * convert<Real>(values[r][c]);
       sums[c] += column.weight[0] * down;
     }
   }
@@ -35,7 +36,7 @@ struct Stage {
   static_assert(STAGE_SLOTS >= PATCH * MAX_TAPS, "the longest line must fit");
 
   alignas(16) Real sums[STAGE_SLOTS * WIDTH];
-  OFFSET columns[PATCH * MAX_TAPS];  // the offset of each slot of a line
+  Offset columns[PATCH * MAX_TAPS];  // the offset of each slot of a line
   int32 first_slots[PATCH];          // of each bin column
   int32 line_slots;
 
@@ -52,13 +53,13 @@ struct Stage {
     const int32 first = running_sum(own) - own;
     if (threadIdx.x >= PATCH && threadIdx.x < WARP) first_slots[lane - PATCH] = first;
     if (threadIdx.x == WARP - 1) line_slots = first + own;
-    return [=](int t, OFFSET offset) {
+    return [=](int t, Offset offset) {
       if (t < own) columns[first + t] = offset;
     };
   }
 
   DEVICE Sums sum_down(const Table& table, const Source& source, int i, int32 group, int slot) {
-    const FEATURE* first = source.image + source.layout.of_group(group);
+    const Offset first = source.layout.of_group(group);
     const Tap<1> column{columns[slot], {1}};
     const int row_count = table.counts[i];
     Mean mean{};
@@ -132,38 +133,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     separable_forward(const ForwardParams p) {
   __shared__ Table table;
   const Pooling& pooling = p.pooling;
-  const Layout pooled{pooling.channels, OFFSET(pooling.bin_rows) * pooling.bin_columns};
+  const Layout pooled{pooling.channels, Offset(pooling.bin_rows) * pooling.bin_columns};
 
-  for (uint32 k = blockIdx.x; k < uint32(p.boxes.count); k += gridDim.x) {
+  // Boxes are innermost, so that the blocks that run together read the same slab of channels.
+  for (uint64 item = blockIdx.x; item < uint64(p.boxes.count) * p.pieces.count; item += gridDim.x) {
+    const int32 k = int32(item % uint32(p.boxes.count));
     const Place place = p.boxes.place(k);
     const Pack<Real, 4> box = p.boxes.read<4>(k);
     const int level = place.level - pooling.first_level;
     if (level < 0 || level >= MAX_LEVELS) continue;
     const Source source(pooling, box, pooling.levels[level], p.maps[level], place.image);
+    const Piece piece(p.pieces, pooling, int32(item / uint32(p.boxes.count)));
+    RESULT* out = pooled.find(p.out, k);
+    const auto write = [&](int i, int j, int32 group, const Sums& sums) {
+      pooled.store_group(out, piece.place(pooled, pooling.bin_columns, i, j, group), sums);
+    };
 
-    for (int32 index = blockIdx.y; index < p.pieces.count; index += gridDim.y) {
-      const Piece piece(p.pieces, pooling, index);
-      RESULT* corner =
-          p.out + k * pooled.size() +
-          pooled.of_pixel(piece.rows.first * pooling.bin_columns + piece.columns.first);
-      const auto write = [&](int i, int j, int32 group, const Sums& sums) {
-        pooled.store_group(
-            corner + (pooled.of_pixel(i * pooling.bin_columns + j) + pooled.of_group(group)), sums);
-      };
-
-      if (place.image < 0) {
-        piece.for_each(threadIdx.x, THREADS, [&](int i, int j, int32 group) {
-          write(i, j, group, filled_pack<WIDTH>(not_a_number<Real>()));
-        });
-      } else if (!pool_from_table(table, source, piece, write)) {
-        piece.for_each(threadIdx.x / WARP, THREADS / WARP, [&](int i, int j, int32 group) {
-          auto total =
-              table.sweep(Mean{}, source, piece.rows.first + i, piece.columns.first + j, group);
+    if (place.image < 0) {
+      piece.for_each(threadIdx.x, THREADS, [&](int i, int j, int32 group) {
+        write(i, j, group, filled_pack<WIDTH>(not_a_number<Real>()));
+      });
+    } else if (!pool_from_table(table, source, piece, write)) {
+      piece.for_each(threadIdx.x / WARP, THREADS / WARP, [&](int i, int j, int32 group) {
+        Sums total =
+            table.sweep(Mean{}, source, piece.rows.first + i, piece.columns.first + j, group);
 #pragma unroll
-          for (int c = 0; c < WIDTH; ++c) total[c] = warp_sum(total[c]);
-          if (threadIdx.x % WARP == 0) write(i, j, group, convert_pack<Real>(total));
-        });
-      }
+        for (int c = 0; c < WIDTH; ++c) total[c] = warp_sum(total[c]);
+        if (threadIdx.x % WARP == 0) write(i, j, group, total);
+      });
     }
   }
 }

@@ -10,6 +10,7 @@
 
 constexpr int PATCH = WARP / 2;  // a lane for each bin row, then one for each bin column
 constexpr int ROWS = 4;          // that a thread loads before it uses the first
+constexpr int SWEPT_ROWS = WIDTH == 1 ? 8 : 2;  // the same for a sweep, which has fewer registers
 constexpr int TABULATING_WARPS = THREADS / WARP < 4 ? THREADS / WARP : 4;
 
 // Divides a number by a constant of the block. Their product must be below 2^31.
@@ -48,12 +49,19 @@ struct Piece {
     groups = {group, group + lesser(all.slab_groups, pooling.channels / WIDTH - group)};
   }
 
+  // Where bin (i, j) of the patch is in one box of the output.
+  DEVICE Offset place(const Layout& pooled, int32 bin_columns, int i, int j, int32 group) const {
+    return pooled.of_pixel((rows.first + i) * bin_columns + columns.first + j) +
+           pooled.of_group(group);
+  }
+
   // Calls visit(i, j, group) for items `first`, `first + step` and so on, in the output's order.
   // `i` and `j` count from the patch's corner.
   template <typename Visit>
   DEVICE void for_each(int first, int step, Visit visit) const {
     const SmallDivisor by_column(columns.size());
     const SmallDivisor by_other(CHANNELS_LAST ? groups.size() : rows.size());
+#pragma unroll 1
     for (int item = first; item < rows.size() * columns.size() * groups.size(); item += step) {
       int rest = item;
       if constexpr (CHANNELS_LAST) {
@@ -80,25 +88,25 @@ struct Source {
       : pooling(pooling),
         box(box),
         level(level),
-        layout{pooling.channels, OFFSET(level.height) * level.width},
-        image(map + image_index * layout.size()) {}
+        layout{pooling.channels, Offset(level.height) * level.width},
+        image(layout.find(map, image_index)) {}
 
   DEVICE auto bin(int32 index, bool is_x) const {
     return pooling.axis(box, level, is_x).at(index, is_x ? level.width : level.height);
   }
-  DEVICE OFFSET offset(int32 pixel, bool is_x) const {
-    return layout.of_pixel(is_x ? OFFSET(pixel) : OFFSET(pixel) * level.width);
+  DEVICE Offset offset(int32 pixel, bool is_x) const {
+    return layout.of_pixel(is_x ? Offset(pixel) : Offset(pixel) * level.width);
   }
 };
 
 // `terms` is 1 for the weight alone, or 3 with its derivatives.
 template <int terms>
-struct alignas(terms == 1 && sizeof(Real) + sizeof(OFFSET) == 8 ? 8 : 16) Tap {
-  OFFSET offset;
+struct alignas(terms == 1 && sizeof(Real) + sizeof(Offset) == 8 ? 8 : 16) Tap {
+  Offset offset;
   Real weight[terms];
 
   static DEVICE Tap of(const Source& source, const PixelWeight& tap, bool is_x) {
-    const OFFSET offset = source.offset(tap.pixel, is_x);
+    const Offset offset = source.offset(tap.pixel, is_x);
     if constexpr (terms == 1) {
       return {offset, {tap.weight.value}};
     } else {
@@ -109,14 +117,14 @@ struct alignas(terms == 1 && sizeof(Real) + sizeof(OFFSET) == 8 ? 8 : 16) Tap {
 
 // A sink adds up what is read. It has a Pack `sums`, and
 // `add(rows, column, values)`, where the rows that do not exist have zeros for weights and values.
-template <typename Sink, typename Tap>
-DEVICE void read_rows(Sink& sink, const Source& source, const FEATURE* group,
-                      const Pack<Tap, ROWS>& rows, int row_count, const Tap& column) {
-  Pack<Pack<FEATURE, WIDTH>, ROWS> values{};
+template <typename Sink, typename Tap, int depth>
+DEVICE void read_rows(Sink& sink, const Source& source, Offset group, const Pack<Tap, depth>& rows,
+                      int row_count, const Tap& column) {
+  Pack<Pack<FEATURE, WIDTH>, depth> values{};
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
+  for (int r = 0; r < depth; ++r) {
     if (r < row_count)
-      values[r] = source.layout.load_group(group + (rows[r].offset + column.offset));
+      values[r] = source.layout.load_group(source.image, group + column.offset + rows[r].offset);
   }
   sink.add(rows, column, values);
 }
@@ -155,7 +163,7 @@ struct TapTable {
   }
 
   DEVICE bool fill(const Source& source, const Piece& piece) {
-    return fill(source, piece, [](const auto&, int32) { return [](int, OFFSET) {}; });
+    return fill(source, piece, [](const auto&, int32) { return [](int, Offset) {}; });
   }
 
   // Taps `first` onwards of bin row `i`, of which `count` exist.
@@ -171,7 +179,7 @@ struct TapTable {
   // One thread reads bin (i, j) of the patch.
   template <typename Sink>
   DEVICE void gather(Sink& sink, const Source& source, int i, int j, int32 group) const {
-    const FEATURE* first = source.image + source.layout.of_group(group);
+    const Offset first = source.layout.of_group(group);
     const int row_count = counts[i], column_count = counts[PATCH + j];
 #pragma unroll 1
     for (int t = 0; t < row_count; t += ROWS) {
@@ -183,36 +191,44 @@ struct TapTable {
     }
   }
 
-  // A warp reads bin (i, j) of the box, WARP rows at a time and with its lanes across the columns.
-  // Returns this lane's share. It is added up in double precision, as a bin can be a whole map.
+  // A warp reads bin (i, j) of the box, WARP x WARP taps at a time with its lanes across the
+  // columns. Returns this lane's share. The sum is compensated, as a bin can be a whole map.
   template <typename Sink>
-  DEVICE auto sweep(const Sink& empty, const Source& source, int32 i, int32 j, int32 group) {
+  DEVICE auto sweep(Sink sink, const Source& source, int32 i, int32 j, int32 group) {
+    // In registers these would crowd the common path out of them.
+    __shared__ decltype(source.bin(0, false)) bins_of[THREADS / WARP][2];
     const int lane = threadIdx.x % WARP;
+    auto* bins = bins_of[threadIdx.x / WARP];
     Tap<terms>* line = taps[threadIdx.x / WARP];
-    const FEATURE* first = source.image + source.layout.of_group(group);
-    const auto down = source.bin(i, false), across = source.bin(j, true);
-    auto total = convert_pack<double>(empty.sums);
+    const auto tap_of = [&](bool is_x, int32 t) {
+      return t < bins[is_x].taps() ? Tap<terms>::of(source, bins[is_x].tap(t), is_x) : Tap<terms>{};
+    };
+
+    __syncwarp();
+    if (lane < 2) bins[lane] = source.bin(lane ? j : i, lane);
+    __syncwarp();
+    auto total = sink.sums;
 #pragma unroll 1
-    for (int32 first_row = 0; first_row < down.taps(); first_row += WARP) {
-      const int row_count = lesser(down.taps() - first_row, WARP);
+    for (int32 first_row = 0; first_row < bins[0].taps(); first_row += WARP) {
+      line[lane] = tap_of(false, first_row + lane);
       __syncwarp();
-      line[lane] = lane < row_count ? Tap<terms>::of(source, down.tap(first_row + lane), false)
-                                    : Tap<terms>{};
-      __syncwarp();
 #pragma unroll 1
-      for (int32 s = lane; s < across.taps(); s += WARP) {
-        const Tap<terms> column = Tap<terms>::of(source, across.tap(s), true);
-        Sink sink = empty;
+      for (int32 first_column = 0; first_column < bins[1].taps(); first_column += WARP) {
+        const Tap<terms> column = tap_of(true, first_column + lane);
+        const bool has_column = first_column + lane < bins[1].taps();
+        const int row_count = has_column ? lesser(bins[0].taps() - first_row, WARP) : 0;
 #pragma unroll 1
-        for (int t = 0; t < row_count; t += ROWS) {
-          Pack<Tap<terms>, ROWS> rows;
+        for (int t = 0; t < row_count; t += SWEPT_ROWS) {
+          Pack<Tap<terms>, SWEPT_ROWS> rows;
 #pragma unroll
-          for (int r = 0; r < ROWS; ++r) rows[r] = line[t + r];
-          read_rows(sink, source, first, rows, row_count - t, column);
+          for (int r = 0; r < SWEPT_ROWS; ++r) rows[r] = line[t + r];
+          read_rows(sink, source, source.layout.of_group(group), rows, row_count - t, column);
         }
 #pragma unroll
-        for (int n = 0; n < int(sizeof(total) / sizeof(double)); ++n) total[n] += sink.sums[n];
+        for (int n = 0; n < int(sizeof(total) / sizeof(Real)); ++n) settle(total[n], sink.sums[n]);
+        __syncwarp();
       }
+      __syncwarp();
     }
     return total;
   }

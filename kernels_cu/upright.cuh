@@ -6,10 +6,26 @@
 
 #include "bins.cuh"
 
+// A number of the launch in both precisions, which spares each thread a slow conversion.
+struct Constant {
+  double wide;
+  float narrow;
+
+  DEVICE operator Real() const { return is_same<Real, double> ? Real(wide) : Real(narrow); }
+};
+
+struct Whole {
+  Constant value;
+  Constant inverse;
+
+  DEVICE operator Count<Real>() const { return {value, inverse}; }
+};
+
 struct AxisRule {
-  double offset_scale;  // deformable
-  int32 samples;        // per bin; 0 adapts them to its size
-  int32 variant;        // RoIAlign: aligned; bin means: round after scaling
+  Constant offset_scale;  // deformable
+  Whole divisor;          // deformable: `samples`
+  int32 samples;          // per bin; 0 adapts them to its size
+  int32 variant;          // RoIAlign: aligned; bin means: round after scaling
 };
 
 // roi_align, psroi_align and multiscale_roi_align.
@@ -17,12 +33,13 @@ struct SampledAxis : AlignAxis<Real> {
   Real scale;
   Real per_bin;  // how far the end of one bin moves with the end of the box
 
-  static DEVICE SampledAxis over(Real a, Real b, Real scale, int32 bins, const AxisRule& rule) {
+  static DEVICE SampledAxis over(Real a, Real b, Real scale, Count<Real> bins,
+                                 const AxisRule& rule) {
     const Real shift = rule.variant ? Real(0.5) : Real(0);
     const Real start = sub(mul(a, scale), shift), size = sub(sub(mul(b, scale), shift), start);
     const bool is_held = !rule.variant && size < 1;
-    return {AlignAxis<Real>::over(start, is_held ? Real(1) : size, bins, rule.samples), scale,
-            is_held ? Real(0) : scale / Real(bins)};
+    return {of_bin(start, bins.divide(is_held ? Real(1) : size), rule.samples), scale,
+            is_held ? Real(0) : scale * bins.inverse};
   }
 
   struct Samples;
@@ -32,20 +49,20 @@ struct SampledAxis : AlignAxis<Real> {
 struct SampledAxis::Samples {
   SampledAxis axis;
   int32 i;
-  Real share;
+  Count<Real> count;
 
   DEVICE int32 number(int32 t) const { return axis.bin < 0 ? axis.samples - 1 - t : t; }
-  DEVICE Real position(int32 t) const { return axis.position(i, number(t)); }
+  DEVICE Real position(int32 t) const { return add(axis.edge(i), axis.inset(number(t), count)); }
   DEVICE Weight slope(int32 t, bool is_free, Real) const {
+    const Real share = count.inverse, moving = is_free ? share : Real(0);
     const Real by_end = (Real(i) + (Real(number(t)) + Real(0.5)) * share) * axis.per_bin;
-    const Real moving = is_free ? share : Real(0);
     return {share, (axis.scale - by_end) * moving, by_end * moving};
   }
 };
 
 DEVICE SampledBin<SampledAxis::Samples> SampledAxis::at(int32 i, int32 length) const {
-  const Samples of_bin{*this, i, 1 / Real(greater(samples, 1))};
-  return SampledBin<Samples>::on_map(of_bin, samples, length, 1);
+  return SampledBin<Samples>::on_map({*this, i, Count<Real>::of(greater(samples, 1))}, samples,
+                                     length, 1);
 }
 
 // prroi_pool.
@@ -55,11 +72,11 @@ struct PreciseAxis {
   Real scale;
   Real per_bin;  // how far the end of one bin moves with the end of the box
 
-  static DEVICE PreciseAxis over(Real a, Real b, Real scale, int32 bins, const AxisRule&) {
+  static DEVICE PreciseAxis over(Real a, Real b, Real scale, Count<Real> bins, const AxisRule&) {
     const Real start = mul(a, scale), size = sub(mul(b, scale), start);
     // The floor keeps the reciprocal finite, and is too small to change a mean.
-    const Real bin = size > 0 ? greater(quo(size, Real(bins)), Real(1e-30)) : Real(0);
-    return {start, bin, scale, scale / Real(bins)};
+    const Real bin = size > 0 ? greater(bins.divide(size), Real(1e-30)) : Real(0);
+    return {start, bin, scale, scale * bins.inverse};
   }
 
   struct Profile;
@@ -110,18 +127,24 @@ DEVICE CoveringBin<PreciseAxis::Profile> PreciseAxis::at(int32 i, int32 length) 
   return {profile, Range{first, last + 1}.within({0, bin > 0 ? length : 0})};
 }
 
+// 1 / count. No pixel is chosen by it, so an error of two units in the last place is harmless.
+DEVICE Real share_of(int32 count) {
+  const Real divisor = Real(greater(count, 1));
+  return is_same<Real, double> ? 1 / divisor : Real(__fdividef(1, float(divisor)));
+}
+
 // psroi_pool.
 struct MeanAxis {
   Real start;
   Real bin;
   bool is_rounded_last;
 
-  static DEVICE MeanAxis over(Real a, Real b, Real scale, int32 bins, const AxisRule& rule) {
+  static DEVICE MeanAxis over(Real a, Real b, Real scale, Count<Real> bins, const AxisRule& rule) {
     const bool last = rule.variant;
     const Real start = last ? round_half_away(mul(a, scale)) : mul(round_half_away(a), scale);
     const Real end =
         last ? round_half_away(mul(b, scale)) : mul(add(round_half_away(b), Real(1)), scale);
-    return {start, quo(greater(sub(end, start), last ? Real(1) : Real(0.1)), Real(bins)), last};
+    return {start, bins.divide(greater(sub(end, start), last ? Real(1) : Real(0.1))), last};
   }
 
   struct Profile {
@@ -136,7 +159,7 @@ struct MeanAxis {
     const Real high = add(round_up(add(mul(bin, Real(i + 1)), before)), after);
     const Real most = Real(length - is_rounded_last);
     const Range pixels{int32(clamp(low, Real(0), most)), int32(clamp(high, Real(0), most))};
-    return {{1 / Real(greater(pixels.size(), 1))}, pixels};
+    return {{share_of(pixels.size())}, pixels};
   }
 };
 
@@ -144,15 +167,19 @@ struct MeanAxis {
 struct DeformedAxis {
   Real start;
   Real bin;
+  Real step;
   Real size;
   Real offset_scale;
   int32 samples;
 
-  static DEVICE DeformedAxis over(Real a, Real b, Real scale, int32 bins, const AxisRule& rule) {
+  static DEVICE DeformedAxis over(Real a, Real b, Real scale, Count<Real> bins,
+                                  const AxisRule& rule) {
     const Real start = sub(mul(round_half_away(a), scale), Real(0.5));
     const Real end = sub(mul(add(round_half_away(b), Real(1)), scale), Real(0.5));
     const Real size = greater(sub(end, start), Real(0.1));
-    return {start, quo(size, Real(bins)), size, Real(rule.offset_scale), rule.samples};
+    const Real bin = bins.divide(size);
+    return {start,       bin, Count<Real>(rule.divisor).divide(bin), size, rule.offset_scale,
+            rule.samples};
   }
 
   struct Samples {
@@ -169,22 +196,32 @@ struct DeformedAxis {
 
   DEVICE SampledBin<Samples> at(int32 i, int32 length, Real offset) const {
     const Real origin = add(add(mul(Real(i), bin), start), mul(mul(offset, offset_scale), size));
-    const Samples of_bin{origin, divided(bin, samples), offset_scale * size, 0};
+    const Samples of_bin{origin, step, offset_scale * size, 0};
     auto sampled = SampledBin<Samples>::on_map(of_bin, samples, length, Real(0.5));
-    sampled.samples.share = divided(Real(1), greater(sampled.kept.size(), 1));
+    sampled.samples.share = share_of(sampled.kept.size());
     return sampled;
   }
 };
 
 using Axis = AXIS;
 
-// False only if no bin of an undeformed axis gives weight to `pixels`. It takes no division, so
-// that a tile can afford to ask it of every box.
-DEVICE bool may_reach(Real a, Real b, Real scale, Range pixels) {
-  constexpr bool is_mean = is_same<Axis, MeanAxis>;
-  const Real low = lesser(a, b) * scale, high = greater(a, b) * scale;
-  // A sample reaches one pixel; a shift adds half of one before it and a held size one after it.
-  // A bin mean can also be rounded outwards in the image's own pixels.
-  const Real margin = (is_mean ? 3 + 2 * scale : Real(1.5)) + (high - low + fabs(low)) * Real(1e-6);
-  return (high + margin + Real(0.5) >= Real(pixels.first)) & (low - margin <= Real(pixels.end - 1));
-}
+// A test of a box's unscaled coordinates that fails only if none of its bins gives weight to some
+// pixels. It is short, so that a tile can afford to put it to every box. Not for deformed axes.
+struct Reach {
+  Real least;
+  Real most;
+
+  static DEVICE Reach of(Range pixels, Real scale) {
+    // A sample reaches one pixel; a shift adds half of one before it and a held size one after it.
+    // A bin mean can also be rounded outwards in the image's own pixels.
+    constexpr bool is_mean = is_same<Axis, MeanAxis>;
+    const Real inverse = 1 / scale, rounding = is_mean ? Real(2) : Real(1e-30);
+    return {(Real(pixels.first) - Real(is_mean ? 3.25 : 2.25)) * inverse - rounding,
+            (Real(pixels.end) + Real(is_mean ? 2.25 : 0.75)) * inverse + rounding};
+  }
+
+  DEVICE bool operator()(Real a, Real b) const {
+    const Real slack = (fabs(a) + fabs(b)) * Real(2e-6);
+    return (greater(a, b) + slack >= least) & (lesser(a, b) - slack <= most);
+  }
+};

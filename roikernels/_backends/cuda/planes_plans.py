@@ -18,7 +18,16 @@ from roikernels._backends.cuda.launching import (
     power_of_two_at_least,
 )
 from roikernels._backends.cuda.limits import Limits
-from roikernels._backends.cuda.upright import AxisRule, Problem, axis_rule, power_of_two_at_most
+from roikernels._backends.cuda.upright import (
+    AxisRule,
+    Constant,
+    Problem,
+    Whole,
+    axis_rule,
+    constant,
+    power_of_two_at_most,
+    whole,
+)
 from roikernels._device import DType, Kernel, Launch, Shape
 from roikernels._operators import Deformable
 
@@ -31,7 +40,9 @@ class Planes(ctypes.Structure):
         ("offsets", ctypes.c_void_p),
         ("boxes", BoxList),
         ("rule", AxisRule),
-        ("scale", ctypes.c_double),
+        ("scale", Constant),
+        ("rows", Whole),
+        ("columns", Whole),
         ("out_channels", Divisor),
         ("bin_rows", Divisor),
         ("bin_columns", Divisor),
@@ -106,8 +117,8 @@ def planes_of(problem: Problem, offsets: Shape) -> Planes:
     operator, groups = problem.operator, groups_of(problem)
     channels, classes = problem.shapes[0][1] // prod(groups), offsets[0] // 2
     counts = (channels, *operator.size, *groups, classes, channels // classes, *offsets[1:])
-    rule, scale = axis_rule(operator), operator.scales[0]
-    return Planes(None, BoxList(), rule, scale, *map(divisor, counts), *problem.shapes[0][1:])
+    rules = axis_rule(operator), constant(operator.scales[0]), *map(whole, operator.size)
+    return Planes(None, BoxList(), *rules, *map(divisor, counts), *problem.shapes[0][1:])
 
 
 def offsets_of(problem: Problem, offsets: Shape, boxes: int, limits: Limits) -> str:
@@ -126,25 +137,16 @@ def plan_forward(
     problem: Problem, offsets: Shape, feature: DType, result: DType, boxes: int, limits: Limits
 ) -> tuple[Launch, PlanesForwardParams]:
     images, channels, height, width = problem.shapes[0]
-    threads = tuning.PLANES_THREADS
-    resident = tuning.PLANES_RESIDENT_BLOCKS * 4 // problem.geometry.itemsize
-    defines = problem.defines(
-        offsets_of(problem, offsets, boxes, limits),
-        FEATURE=c_type(feature),
-        RESULT=c_type(result),
-        THREADS=threads,
-        RESIDENT_BLOCKS=max(resident, 1),
-        QUEUE=8 if limits.small_tiles else tuning.PLANES_QUEUE,
-    )
+    resident = max(tuning.PLANES_RESIDENT_BLOCKS * 4 // problem.geometry.itemsize, 1)
     params = PlanesForwardParams(planes=planes_of(problem, offsets))
     plane_bytes = height * width * feature.itemsize
     bins = boxes * bins_per_plane(problem)
     is_dense = 0 < images * plane_bytes <= bins * tuning.STAGED_BYTES_PER_BIN
-    if is_dense and plane_bytes <= tuning.PLANES_STAGE_BYTES:
+    is_countable = bins_per_plane(problem) * tuning.PLANES_QUEUE < 2**31
+    if is_dense and is_countable and plane_bytes <= tuning.PLANES_STAGE_BYTES:
         fitting = min(tuning.PLANES_STAGE_BYTES // plane_bytes, tuning.MOST_STAGED_PLANES)
         planes = power_of_two_at_most(min(fitting, power_of_two_at_least(channels)))
         sets = ceil_div(channels, planes)
-        # A block stages its planes before it looks for boxes, so several images share no range.
         worthwhile = bins // (images * (4 if limits.small_tiles else tuning.BINS_PER_RANGE))
         wanted = resident * limits.multiprocessors // (images * sets)
         params.range_boxes = ceil_div(boxes, max(min(worthwhile, wanted), 1))
@@ -152,13 +154,22 @@ def plan_forward(
         params.plane_sets, params.box_ranges = divisor(sets), divisor(ranges)
         params.shift = planes.bit_length() - 1
         blocks = params.count = images * ranges * sets
-        name, shared = "pool_staged", planes * plane_bytes + VECTOR_BYTES
+        name, threads = "pool_staged", tuning.PLANES_STAGED_THREADS
+        shared = planes * plane_bytes + VECTOR_BYTES
     else:
         params.count = boxes * outputs_per_box(problem)
         rows = problem.operator.size[0] * (1 if limits.small_tiles else tuning.ROWS_PER_MEMBER)
         params.shift = team_shift(params.count, height // rows, limits)
+        name, threads, shared = "pool_direct", tuning.PLANES_THREADS, 0
         blocks = ceil_div(params.count << params.shift, threads)
-        name, shared = "pool_direct", 0
+    defines = problem.defines(
+        offsets_of(problem, offsets, boxes, limits),
+        FEATURE=c_type(feature),
+        RESULT=c_type(result),
+        THREADS=threads,
+        RESIDENT_BLOCKS=resident,
+        QUEUE=8 if limits.small_tiles else tuning.PLANES_QUEUE,
+    )
     kernel = Kernel("planes_forward.cu", name, defines)
     return Launch(kernel, grid_for(blocks, limits), (threads, 1, 1), shared), params
 
@@ -213,6 +224,9 @@ def plan_geometry(
         FEATURE=c_type(feature),
         GRAD=c_type(grad),
         THREADS=threads,
+        RESIDENT_BLOCKS=max(
+            tuning.PLANES_GEOMETRY_RESIDENT_BLOCKS * 4 // problem.geometry.itemsize, 1
+        ),
     )
     params = PlanesGeometryParams(planes=planes_of(problem, offsets), count=boxes * parts)
     params.shift = team_shift(params.count, outputs_per_box(problem) // parts, limits)

@@ -78,7 +78,7 @@ class SeparableEngine:
             limits.current,
         )
         launch = plan.launch(self.count, limits.current)
-        share_count, columns = launch.grid[1], out.shape[1]
+        share_count, columns = plan.blocks_per_box, out.shape[1]
         shares = out
         if share_count > 1:
             size = self.count * share_count * columns

@@ -17,25 +17,34 @@ from roikernels._backends.cuda.launching import (
     offset_type,
 )
 from roikernels._backends.cuda.limits import Limits
-from roikernels._backends.cuda.upright import AxisRule, Problem, axis_rule
-from roikernels._device import DType, Kernel, Launch
+from roikernels._backends.cuda.upright import (
+    AxisRule,
+    Constant,
+    Problem,
+    Whole,
+    axis_rule,
+    constant,
+    whole,
+)
+from roikernels._device import DType, Kernel, Launch, Shape
 
 # As in the kernels.
 MAX_LEVELS = 8
 PATCH = 16
 CHUNK = 8
 QUAD = 4
-MAX_GRID_ROWS = 65535
 
 
 class Level(ctypes.Structure):
-    _fields_ = (("scale", ctypes.c_double), ("height", ctypes.c_int32), ("width", ctypes.c_int32))
+    _fields_ = (("scale", Constant), ("height", ctypes.c_int32), ("width", ctypes.c_int32))
 
 
 class Pooling(ctypes.Structure):
     _fields_ = (
         ("levels", Level * MAX_LEVELS),
         ("rule", AxisRule),
+        ("rows", Whole),
+        ("columns", Whole),
         ("first_level", ctypes.c_int32),
         ("level_count", ctypes.c_int32),
         ("channels", ctypes.c_int32),
@@ -96,7 +105,7 @@ class BackwardParams(ctypes.Structure):
 
 
 class BoxPlan(NamedTuple):
-    """Launches whose grid has a column for each box, one for each group of levels."""
+    """A kernel with some blocks for each box, and its parameters for each group of levels."""
 
     kernel: Kernel
     block: tuple[int, int, int]
@@ -104,32 +113,38 @@ class BoxPlan(NamedTuple):
     templates: list[Any]
 
     def launch(self, boxes: int, limits: Limits) -> Launch:
-        columns = min(boxes, limits.max_grid)
-        rows = min(self.blocks_per_box, limits.max_grid // columns, MAX_GRID_ROWS)
-        return Launch(self.kernel, (columns, rows, 1), self.block)
+        return Launch(self.kernel, grid_for(boxes * self.blocks_per_box, limits), self.block)
 
 
 class Tiling(NamedTuple):
+    """The pixels and groups of channels that a block owns in the features' gradient."""
+
     height: int
     width: int
     lanes: int
+
+    def blocks(self, shapes: tuple[Shape, ...], groups: int) -> int:
+        tiles = sum(n * ceil_div(h, self.height) * ceil_div(w, self.width) for n, _, h, w in shapes)
+        return tiles * ceil_div(groups, self.lanes)
 
 
 def poolings(problem: Problem) -> list[Pooling]:
     """One for each launch's group of levels."""
     operator, shapes = problem.operator, problem.shapes
-    levels = [Level(s, *shape[2:]) for s, shape in zip(operator.scales, shapes, strict=True)]
+    levels = [
+        Level(constant(s), *shape[2:]) for s, shape in zip(operator.scales, shapes, strict=True)
+    ]
     groups = []
     for first in range(0, len(levels), MAX_LEVELS):
         some = tuple(levels[first : first + MAX_LEVELS])
-        rule = axis_rule(operator)
-        groups.append(Pooling(some, rule, first, len(some), shapes[0][1], *operator.size))
+        rules = axis_rule(operator), *map(whole, operator.size)
+        groups.append(Pooling(some, *rules, first, len(some), shapes[0][1], *operator.size))
     return groups
 
 
-def offsets_of(problem: Problem, limits: Limits) -> str:
+def offsets_of(problem: Problem, limits: Limits, blocks: int = 0) -> str:
     sides = [problem.operator.size, *[shape[2:] for shape in problem.shapes]]
-    return offset_type(problem.shapes[0][1] * max(map(prod, sides)), limits)
+    return offset_type(max(problem.shapes[0][1] * max(map(prod, sides)), blocks), limits)
 
 
 def group_width(problem: Problem, itemsize: int, is_aligned: bool) -> int:
@@ -183,6 +198,8 @@ def plan_forward(
     elif has_few_channels:
         resident = resident * threads // tuning.FEW_CHANNELS_THREADS
         threads = tuning.FEW_CHANNELS_THREADS
+    elif width > QUAD:
+        resident = tuning.HALF_GATHER_RESIDENT_BLOCKS
     defines = problem.defines(
         offsets_of(problem, limits),
         FEATURE=c_type(feature),
@@ -227,29 +244,19 @@ def tiling_of(problem: Problem, width: int, strip: int, limits: Limits) -> Tilin
     """The tile with the most lanes that the channels fill, if it makes enough blocks."""
     groups = problem.shapes[0][1] // width
 
-    def tiling(height: int, columns: int, threads: int) -> Tiling:
-        return Tiling(height, columns, threads * 8 // (height * columns))
-
-    def blocks(tile: Tiling) -> int:
-        tiles = sum(
-            n * ceil_div(h, tile.height) * ceil_div(w, tile.width) for n, _, h, w in problem.shapes
-        )
-        return tiles * ceil_div(groups, tile.lanes)
-
     if limits.small_tiles:
-        return Tiling(2, 2 * strip, 8)
-    shapes = [tuning.SQUARE_TILE] if problem.channels_last else []
-    # Shorter strips take more threads, so the widest tiles have fewer lanes.
-    tiles = [tiling(*shape) for shape in (*shapes, tuning.WIDE_TILE)]
-    tiles = [tile._replace(lanes=tile.lanes * strip // 8) for tile in tiles]
-    tiles.append(tiling(*tuning.FEW_CHANNELS_TILE))
+        return Tiling(QUAD, 2 * strip, 4)
+    wide = [(tuning.TILE_HEIGHT, tuning.CHANNELS_FIRST_TILE_WIDTH)]
+    if problem.channels_last:
+        wide.insert(0, (tuning.TILE_HEIGHT, tuning.CHANNELS_LAST_TILE_WIDTH))
+    tiles = [Tiling(h, w, tuning.BACKWARD_THREADS * strip // (h * w)) for h, w in wide]
+    tiles.append(Tiling(*tuning.FEW_CHANNELS_TILE))
     filled = [tile for tile in tiles if 3 * tile.lanes <= 4 * groups]
     if not filled:
-        return tiling(*tuning.ONE_CHANNEL_TILE)
-    small = tiling(*tuning.SMALL_MAP_TILE)
-    if blocks(filled[0]) < limits.multiprocessors and groups >= small.lanes:
-        return small
-    return filled[0]
+        return Tiling(*tuning.ONE_CHANNEL_TILE)
+    small = Tiling(*tuning.SMALL_MAP_TILE)
+    is_starved = filled[0].blocks(problem.shapes, groups) < limits.multiprocessors
+    return small if is_starved and groups >= small.lanes else filled[0]
 
 
 @lru_cache(maxsize=512)
@@ -263,8 +270,9 @@ def plan_backward(
     threads = tile.lanes * tile.height * tile.width // strip
     sum_bytes = problem.geometry.itemsize
     chunk_bytes = CHUNK * (tile.height + tile.width + QUAD) * sum_bytes
+    images, channels = problem.shapes[0][:2]
     defines = problem.defines(
-        offsets_of(problem, limits),
+        offsets_of(problem, limits, tile.blocks(problem.shapes, channels // width)),
         GRAD=c_type(grad),
         RESULT=c_type(result),
         WIDTH=width,
@@ -277,12 +285,11 @@ def plan_backward(
             problem, min(tuning.BACKWARD_RESIDENT_THREADS // threads, 16)
         ),
         BATCH=min(tuning.BATCH_BYTES // chunk_bytes, threads // (2 * CHUNK)),
-        LOADS=min(ceil_div(tuning.BACKWARD_LOAD_BYTES, width * sum_bytes), QUAD),
+        LOADS=tuning.BACKWARD_LOADS,
         QUEUE=40 if limits.small_tiles else tuning.BACKWARD_QUEUE,
         CHUNKS_PER_TOTAL=3 if limits.small_tiles else tuning.CHUNKS_PER_TOTAL,
     )
     kernel = Kernel("separable_backward.cu", "separable_backward", defines)
-    images, channels = problem.shapes[0][:2]
     slabs = ceil_div(channels // width, tile.lanes)
     launches = []
     for pooling in poolings(problem):

@@ -1,4 +1,4 @@
-"""The tuning constants of the separable and planes engines. No value changes what they compute.
+"""The tuning constants of the separable and planes engines. They change results only by rounding.
 
 The values come from counting bytes, instructions and registers for an H100, not from timing. Plans
 are cached, so a sweep clears the cache of each `plan_*` function after changing one.
@@ -13,6 +13,8 @@ MAX_TAPS = 32
 GATHER_THREADS = 128
 # 64 registers a thread, which hold four 16-byte loads in flight.
 GATHER_RESIDENT_BLOCKS = 8
+# 72 registers, since 16 bytes of a 16-bit type make eight sums.
+HALF_GATHER_RESIDENT_BLOCKS = 7
 # With few channels a box has little work, so more and smaller blocks hide its latency.
 FEW_CHANNELS_THREADS = 64
 # The staged kernel has more shared memory, which a larger block spreads over more threads.
@@ -36,21 +38,23 @@ BOX_GRADIENT_BLOCKS_PER_MULTIPROCESSOR = 12
 
 # Sums in a thread's registers: 8 pixels of 4 channels, or 4 of 8.
 STRIP_SUMS = 32
-# Tiles as (height, width, threads at 8 pixels a thread), from many channels to few.
+BACKWARD_THREADS = 256
 # A small tile wastes least on the edge of a box, and lets a warp run along the channels.
-SQUARE_TILE = (8, 8, 256)
-# Channels-first rows of 16 pixels fill whole sectors, in half precision too.
-WIDE_TILE = (8, 16, 256)
-FEW_CHANNELS_TILE = (16, 16, 128)
-ONE_CHANNEL_TILE = (16, 32, 64)
-# For maps too small to give each multiprocessor one of the others.
-SMALL_MAP_TILE = (8, 8, 64)
+TILE_HEIGHT = 8
+CHANNELS_LAST_TILE_WIDTH = 8
+# Rows of 16 pixels fill whole sectors, in half precision too.
+CHANNELS_FIRST_TILE_WIDTH = 16
+# As (height, width, channel groups): fewer channels leave threads for more pixels.
+FEW_CHANNELS_TILE = (16, 16, 4)
+ONE_CHANNEL_TILE = (16, 32, 1)
+# For maps too small to give each multiprocessor a larger block.
+SMALL_MAP_TILE = (8, 8, 8)
 # Threads per multiprocessor: 80 registers each.
 BACKWARD_RESIDENT_THREADS = 768
 # The weights of a batch. With the totals this keeps a block within 48 KiB.
 BATCH_BYTES = 12 * 1024
-# Bytes of sums that a thread fetches at once: the three bins that a strip usually meets.
-BACKWARD_LOAD_BYTES = 48
+# Bins that a thread loads at once: the most that a strip of a typical box meets.
+BACKWARD_LOADS = 4
 # A tile seldom meets more boxes than this, and then only searches again.
 BACKWARD_QUEUE = 128
 # Chunks of bins added in registers before a compensated step. Most tiles never take one.
@@ -58,7 +62,10 @@ CHUNKS_PER_TOTAL = 32
 
 # Planes engine.
 
+# The kernels that read global memory directly. A team is at most a block.
 PLANES_THREADS = 256
+# Five blocks of this many leave each thread 64 registers.
+PLANES_STAGED_THREADS = 192
 # Staged planes of a block: four of 38x63 in float32, with five blocks to a multiprocessor.
 PLANES_STAGE_BYTES = 40 * 1024
 PLANES_RESIDENT_BLOCKS = 5
@@ -75,6 +82,8 @@ BINS_PER_RANGE = 512
 TEAM_THREADS_PER_MULTIPROCESSOR = 2048
 # ... or until a box that covers the map would leave each member only this many rows.
 ROWS_PER_MEMBER = 16
+# The derivatives take about 100 registers a thread.
+PLANES_GEOMETRY_RESIDENT_BLOCKS = 2
 # Four warps, so four planes. A multiprocessor's shared memory holds twenty.
 PLANES_BACKWARD_THREADS = 128
 PLANES_BACKWARD_RESIDENT_BLOCKS = 5

@@ -18,9 +18,18 @@ AXES = {
 }
 
 
+class Constant(ctypes.Structure):
+    _fields_ = (("wide", ctypes.c_double), ("narrow", ctypes.c_float))
+
+
+class Whole(ctypes.Structure):
+    _fields_ = (("value", Constant), ("inverse", Constant))
+
+
 class AxisRule(ctypes.Structure):
     _fields_ = (
-        ("offset_scale", ctypes.c_double),
+        ("offset_scale", Constant),
+        ("divisor", Whole),
         ("samples", ctypes.c_int32),
         ("variant", ctypes.c_int32),
     )
@@ -29,6 +38,7 @@ class AxisRule(ctypes.Structure):
 class Problem(NamedTuple):
     """All that a plan may know of a job. It leaves out the number of boxes, which often varies."""
 
+    axis: str  # which also tells apart operators that are equal as tuples
     operator: RoiOperator
     shapes: tuple[Shape, ...]
     geometry: DType
@@ -36,7 +46,7 @@ class Problem(NamedTuple):
 
     def defines(self, offset: str, **more: str | int) -> Defines:
         return (
-            ("AXIS", AXES[type(self.operator)]),
+            ("AXIS", self.axis),
             ("REAL", c_type(self.geometry)),
             ("CHANNELS_LAST", int(self.channels_last)),
             ("OFFSET", offset),
@@ -45,16 +55,26 @@ class Problem(NamedTuple):
 
 
 def problem_of(job: RoiJob) -> Problem:
-    return Problem(job.operator, job.shapes, job.geometry, job.channels_last)
+    return Problem(
+        AXES[type(job.operator)], job.operator, job.shapes, job.geometry, job.channels_last
+    )
+
+
+def constant(value: float) -> Constant:
+    return Constant(value, value)
+
+
+def whole(count: int) -> Whole:
+    return Whole(constant(count), constant(1 / count))
 
 
 def axis_rule(operator: RoiOperator) -> AxisRule:
     if isinstance(operator, Align):
-        return AxisRule(0, operator.samples, operator.aligned)
+        return AxisRule(samples=operator.samples, variant=operator.aligned)
     if isinstance(operator, BinMean):
-        return AxisRule(0, 0, operator.round_after_scaling)
+        return AxisRule(variant=operator.round_after_scaling)
     if isinstance(operator, Deformable):
-        return AxisRule(operator.offset_scale, operator.samples, 0)
+        return AxisRule(constant(operator.offset_scale), whole(operator.samples), operator.samples)
     return AxisRule()
 
 
