@@ -1,0 +1,144 @@
+"""Each row in each direction, layout and type, with its target and the bytes that it must move."""
+
+import math
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+import roikernels as rk
+from tests.benchmarks.workloads import LAYOUTS, ROWS, as_list
+
+
+class Target(NamedTuple):
+    """`kind` is "ratio" (at least), "forwards" (at most), "host" (seconds) or "bandwidth"."""
+
+    kind: str
+    value: float
+
+
+ENOUGH_BANDWIDTH = 0.8  # of a device-to-device copy
+HOST_TIME = Target("host", 30e-6)
+_WINDOW = Target("bandwidth", ENOUGH_BANDWIDTH)
+
+
+def _both(*targets):
+    return dict.fromkeys(LAYOUTS, targets)
+
+
+# For each layout, forward and backward. A number is the fastest peer's time over ours.
+CPU_TARGETS = {
+    "rfcn": {"nchw": (5, 6)},
+    "deformable": {"nchw": (5, Target("forwards", 3))},
+    "iounet": {"nchw": (5, 20)},
+    "tracker": {"nchw": (2, Target("forwards", 2))},
+    "ocr": {"nhwc": (1.5,)},
+    "spotting": {"nchw": (3, 3)},
+    "fpn_box": {"nchw": (8, 10), "nhwc": (20, 20)},
+    "fpn_mask": {"nchw": (8, 10), "nhwc": (20, 20)},
+    "one_level": {"nchw": (8, 15)},
+    "rotated": {"nchw": (4, 4)},
+    "stem": {"nchw": (8, 1.5), "nhwc": (2, 1.5)},
+    "transition": {"nchw": (4, 3), "nhwc": (1, 3)},
+    "inception": {"nchw": (4, 3), "nhwc": (2.5, 2.5)},
+    "video": {"nchw": (5, 1), "nhwc": (1, 1.5)},
+    "global": _both(1, 1),
+}
+GPU_TARGETS = {
+    "rfcn": _both(2, 1),
+    "deformable": _both(3, 4),
+    "iounet": _both(3, 4),
+    "tracker": _both(HOST_TIME, HOST_TIME),
+    "ocr": {"nhwc": (5,)},
+    "spotting": _both(2, 2),
+    "fpn_box": {"nchw": (3, 3), "nhwc": (5, 5)},
+    "fpn_mask": {"nchw": (3, 3), "nhwc": (5, 5)},
+    "one_level": {"nchw": (2, 2), "nhwc": (4, 4)},
+    "rotated": _both(3, 3),
+    **{name: _both(_WINDOW, _WINDOW) for name, row in ROWS.items() if not row.boxes},
+}
+_NUMPY_MATCHES_PEERS = ("iounet", "fpn_box", "fpn_mask", "one_level")
+
+
+class Case(NamedTuple):
+    name: str
+    variant: str  # "forward", "backward" or "backward_piled"
+    layout: str
+    dtype: str = "float32"
+
+    def __str__(self):
+        return "-".join(self)
+
+    @property
+    def row(self):
+        return ROWS[self.name]
+
+    @property
+    def direction(self):
+        return self.variant.removesuffix("_piled")
+
+    @lru_cache(maxsize=1)  # noqa: B019 - the contenders of a case run one after another
+    def data(self, shrunk=False, thin=False):
+        """A thin row keeps its maps and boxes, and has at most 16 output channels."""
+        row = self.row.shrunk() if shrunk else self.row
+        row = row.with_channels(min(row.output_shape[1], 16)) if thin else row
+        return row.data(self.layout, self.dtype, piled=self.variant.endswith("piled"))
+
+    def target(self, targets):
+        target = targets[self.name][self.layout][self.direction == "backward"]
+        return target if isinstance(target, Target) else Target("ratio", target)
+
+    @property
+    def numpy_target(self):
+        return Target("ratio", 1 if self.name in _NUMPY_MATCHES_PEERS else 1 / 5)
+
+    def least_bytes(self):
+        """Each input read once and each output written once. Only sampled pixels are read."""
+        row, size = self.row, np.dtype(self.dtype).itemsize
+        maps = [math.prod(shape) * (1 if row.dtype else size) for shape in row.shapes]
+        sampled = np.dot(maps, _sampled_shares(self.name, self.variant.endswith("piled")))
+        outputs = math.prod(row.output_shape)
+        offsets = 4 * math.prod(row.offsets_shape or [0])
+        if self.direction == "forward":
+            return int(sampled + offsets + outputs * size)
+        moved = {"x": sum(maps), "boxes": sampled, "offsets": sampled + 2 * offsets}
+        indices = 8 * outputs * (row.operator == "max_pool")
+        return int(outputs * size + indices + sum(moved[name] for name in as_list(row.wrt)))
+
+    def scratch_bound(self):
+        """Twice input plus output in float32, 32 MB, and 300 bytes a box."""
+        row = self.row
+        elements = sum(map(math.prod, [*row.shapes, row.output_shape]))
+        return 8 * elements + 32_000_000 + 300 * (row.boxes.count if row.boxes else 0)
+
+
+@cache
+def _sampled_shares(name, piled):
+    """For each level, the share of its pixels that any output depends on."""
+    if not ROWS[name].boxes:
+        return [1]
+    data = ROWS[name].with_channels(1).data(piled=piled)
+    with rk.cpu_backend("numpy"):
+        ones = np.ones_like(arrays_of(data.call("forward")())[0])
+        backward = getattr(rk, f"{data.operator}_backward")
+        weights = backward(ones, *data.arguments, **data.options)
+    return [np.count_nonzero(level) / level.size for level in as_list(weights)]
+
+
+def arrays_of(result):
+    """The arrays of a result that peers also give."""
+    return [result.output] if isinstance(result, rk.Rectified) else as_list(result)
+
+
+def _cases(targets, dtypes):
+    for name, layouts in targets.items():
+        row = ROWS[name]
+        variants = ["forward", "backward", "backward_piled"][: 3 if row.boxes else 2]
+        for dtype in dtypes[: 1 if row.dtype else None]:
+            for layout in layouts:
+                for variant in variants if row.wrt else ["forward"]:
+                    yield Case(name, variant, layout, dtype)
+
+
+CPU_CASES = list(_cases(CPU_TARGETS, ["float32"]))
+GPU_CASES = list(_cases(GPU_TARGETS, ["float32", "float16"]))

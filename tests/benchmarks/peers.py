@@ -1,0 +1,95 @@
+"""Which peers run beside each row, and how their results are held against ours."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.benchmarks import inference_peers
+from tests.benchmarks.cases import arrays_of
+from tests.benchmarks.workloads import as_list
+
+# Relative to the largest value. Peers round float32 positions differently, on maps of noise.
+TOLERANCE = {"float32": 1e-3, "float16": 4e-3}
+
+
+class Peer(NamedTuple):
+    name: str
+    build: str | Callable  # a name is one of torch_peers, which is slow to import
+    devices: tuple = ("cpu", "gpu")
+    # For a peer that computes a related operator: turns the data into a call that it does match.
+    matching: Callable | None = None
+    tolerance: float = 0
+
+    @property
+    def uses_torch(self):
+        return isinstance(self.build, str)
+
+    def call(self, data, direction):
+        """The call to time. A peer that uses PyTorch takes tensors."""
+        if not self.uses_torch:
+            return self.build(data)
+        torch_peers = import_module("tests.benchmarks.torch_peers")
+        return torch_peers.call_of(getattr(torch_peers, self.build), data, direction)
+
+
+def _as_roi_align(data):
+    return replace(data.some_boxes(16), operator="roi_align")
+
+
+def _in_torchvision_convention(data):
+    """Its backward is not the gradient of its forward at the last row and column, so stay off."""
+    data, scale = data.some_boxes(16), data.options["spatial_scale"]
+    limit = np.tile(data.x.shape[:1:-1], 2) - np.array([4, 4, 3, 3])
+    data.boxes[:, 1:] = np.minimum(data.boxes[:, 1:], limit / scale)
+    return replace(data, options={**data.options, "convention": "torchvision"})
+
+
+def _on_cpu(name, build, **options):
+    return Peer(name, build, ("cpu",), **options)
+
+
+_PYTORCH = [Peer("pytorch", "pytorch")]
+_PEERS = {
+    "psroi_pool": [
+        Peer("torchvision", "ps_roi_pool", matching=_in_torchvision_convention),
+        _on_cpu("openvino", inference_peers.openvino_psroi_pool),
+    ],
+    "deformable_psroi_pool": [_on_cpu("openvino", inference_peers.openvino_deformable)],
+    "prroi_pool": [Peer("torchvision", "roi_align", matching=_as_roi_align)],
+    "roi_perspective_transform": [Peer("grid_sample", "perspective_grid_sample")],
+    "multiscale_roi_align": [Peer("torchvision", "multiscale_roi_align")],
+    "roi_align": [
+        Peer("torchvision", "roi_align"),
+        _on_cpu("onnxruntime", inference_peers.onnxruntime_roi_align),
+        _on_cpu("openvino", inference_peers.openvino_roi_align),
+    ],
+    "roi_align_rotated": [Peer("grid_sample", "rotated_grid_sample")],
+    "max_pool": _PYTORCH,
+    "avg_pool": _PYTORCH,
+    "adaptive_avg_pool": _PYTORCH,
+}
+# It rounds its results to uint8, and before version 5 its positions to 1/32 of a pixel.
+_OPENCV = _on_cpu("opencv", inference_peers.opencv, tolerance=1 / 32 + 1 / 255)
+
+
+def peers_of(case, device):
+    row = case.row
+    peers = [*_PEERS[row.operator], *[_OPENCV] * (row.dtype == "uint8")]
+    if case.direction == "backward":
+        peers = [peer for peer in peers if peer.uses_torch and as_list(row.wrt) == ["x"]]
+    return {peer.name: peer for peer in peers if device in peer.devices}
+
+
+def assert_agree(got, want, tolerance):
+    """Compare two results, of NumPy arrays or tensors, wherever `got` is."""
+    torch = import_module("torch")  # threaded, and quick with float16
+    for a, b in zip(arrays_of(got), arrays_of(want), strict=True):
+        a = torch.as_tensor(a).float()
+        b = torch.as_tensor(b).to(a.device).float()
+        assert a.shape == b.shape
+        error, scale = float(torch.sub(a, b).abs_().max()), float(b.max())
+        assert scale > 0
+        assert error <= tolerance * scale, f"the results differ by {error:.3g} in {scale:.3g}"

@@ -1,0 +1,79 @@
+"""Gathers pytest-benchmark's records into one comparison for each case."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.benchmarks.cases import CPU_TARGETS, ENOUGH_BANDWIDTH, GPU_TARGETS, Case, Target
+
+OURS = ("numba", "numpy", "ours")
+
+
+def load(paths):
+    """The records of files from --benchmark-json or --benchmark-save."""
+    runs = [json.loads(Path(path).read_text()) for path in paths]
+    return [
+        {**record, "cpu": run["machine_info"]["cpu"].get("brand_raw")}
+        for run in runs
+        for record in run["benchmarks"]
+    ]
+
+
+class Comparison(NamedTuple):
+    """One of our back ends on one case. What was not run is None."""
+
+    case: Case
+    info: dict
+    seconds: float
+    forward_seconds: float | None
+    peer: dict | None  # the fastest
+    peer_seconds: float | None
+    target: Target
+
+    @property
+    def ratio(self):
+        return self.peer_seconds and self.peer_seconds / self.seconds
+
+    @property
+    def forwards(self):
+        return self.forward_seconds and self.seconds / self.forward_seconds
+
+    @property
+    def share(self):
+        return self.info["bytes"] / self.seconds / self.info["copy_bandwidth"]
+
+    @property
+    def is_met(self):
+        kind, value = self.target
+        if kind == "host":
+            return self.info["host"] < value
+        if kind == "forwards":
+            return self.forwards and self.forwards <= value
+        if kind == "bandwidth":
+            return self.ratio and self.ratio >= 1 and self.share >= value
+        if self.info["table"] == "gpu" and self.share >= ENOUGH_BANDWIDTH:
+            return True
+        return self.ratio and self.ratio >= value
+
+
+def comparisons(records, contender):
+    """For "numba", "numpy" or "ours", which is the GPU's. Times are medians."""
+    table, cases = "gpu" if contender == "ours" else "cpu", {}
+    for record in records:
+        info = record["extra_info"]
+        if info.get("table") == table:
+            entry = record["stats"]["median"], info
+            cases.setdefault(Case(*info["case"]), {})[info["contender"]] = entry
+    found = {}
+    for case, entries in cases.items():
+        if contender not in entries:
+            continue
+        peers = [entry for name, entry in entries.items() if name not in OURS]
+        peer_seconds, peer = min(peers, key=lambda entry: entry[0], default=(None, None))
+        forward = cases.get(case._replace(variant="forward"), {}).get(contender, [None])[0]
+        target = case.target(GPU_TARGETS if table == "gpu" else CPU_TARGETS)
+        if contender == "numpy":
+            target = case.numpy_target
+        seconds, info = entries[contender]
+        found[case] = Comparison(case, info, seconds, forward, peer, peer_seconds, target)
+    return found

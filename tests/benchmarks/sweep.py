@@ -1,0 +1,144 @@
+"""Times one row on the GPU with each constant of the tuning modules halved and doubled.
+
+    python -m tests.benchmarks.sweep ROW [--compile] [--rehearse]
+
+A value is tried only where it changes a launch. Each line is printed as soon as it is known.
+"""
+
+import argparse
+import ctypes
+import pkgutil
+import sys
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from unittest.mock import patch
+
+import numpy as np
+
+from roikernels._backends import cuda
+from roikernels._backends.cuda.compiler import load_function
+from roikernels._backends.cuda.runtime import CupyRuntime
+from tests.benchmarks.cases import GPU_CASES, arrays_of
+from tests.benchmarks.workloads import ROWS
+from tests.cuda import stub_driver
+from tests.emulator.signature import pointers_of
+
+
+def settings():
+    """Every (module, constant, other value) to try."""
+    for found in pkgutil.iter_modules(cuda.__path__):
+        if found.name.startswith("tuning_"):
+            module = import_module(f"{cuda.__name__}.{found.name}")
+            for name, value in list(vars(module).items()):
+                if name.isupper() and type(value) in (int, float):
+                    half = type(value)(value / 2)
+                    yield from [(module, name, other) for other in (half, value * 2) if other]
+
+
+def forget_plans():
+    for name, module in list(sys.modules.items()):
+        is_planner = not name.endswith((".runtime", ".compiler"))
+        if name.startswith(cuda.__name__) and is_planner:
+            for value in vars(module).values():
+                if hasattr(value, "cache_clear"):
+                    value.cache_clear()
+
+
+@contextmanager
+def tuned(setting):
+    forget_plans()
+    try:
+        with patch.object(*setting):
+            yield
+    finally:
+        forget_plans()
+
+
+def launches_of(call):
+    """What a call would launch, with its parameters but for the pointers. Nothing runs."""
+    launches = []
+
+    def record(runtime, launch, parameters):
+        blanked = type(parameters).from_buffer_copy(parameters)
+        for member in pointers_of(type(parameters)):
+            ctypes.c_void_p.from_buffer(blanked, member.offset).value = None
+        launches.append((launch, bytes(blanked)))
+
+    with patch.object(CupyRuntime, "launch", record):
+        call()
+    return tuple(launches)
+
+
+def trials(call):
+    """The settings that change what `call` launches, each change once."""
+    seen = {launches_of(call): None}
+    for setting in settings():
+        # A plan may refuse a value, or divide by a quotient that has become zero.
+        with tuned(setting), suppress(AssertionError, ArithmeticError, ValueError):
+            seen.setdefault(launches_of(call), setting)
+    return seen
+
+
+def digest(result):
+    """A stretch from the middle of each array's memory: cheap, and enough to show a broken plan."""
+    cupy, parts = import_module("cupy"), []
+    for array in arrays_of(result):
+        start = array.size // 2
+        memory = array.data + start * array.itemsize
+        parts.append(cupy.ndarray(min(array.size - start, 1 << 18), array.dtype, memory).get())
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def time_case(timing, side, case, calls, chosen):
+    def run():
+        values = digest(calls[0]())
+        return values, timing.Replay(side, calls).seconds_per_call()
+
+    want, usual = run()
+    print(f"{case} as shipped: {usual * 1e6:.1f} us", flush=True)
+    for module, name, value in chosen:
+        label = f"{module.__name__.rpartition('.')[2]}.{name} {getattr(module, name)} -> {value}"
+        print(f"{case} {label}: ", end="", flush=True)  # so that a crash names its cause
+        try:
+            with tuned((module, name, value)):
+                got, seconds = run()
+        except Exception as error:
+            print(f"refused: {str(error).strip().splitlines()[:1]}", flush=True)
+        else:
+            is_right = np.allclose(got, want, rtol=0, atol=4e-3 * np.abs(want).max())
+            print(f"{usual / seconds:.2f}x as fast" if is_right else "WRONG RESULT", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("--compile", action="store_true", help="only fill CuPy's kernel cache")
+    parser.add_argument("--rehearse", action="store_true", help="use the stubbed driver")
+    parser.add_argument("--most", type=int, help="the most values to try in each case")
+    parser.add_argument("--only", default="", help="a part of the names of the cases to run")
+    args = parser.parse_args()
+    if args.rehearse:
+        stub_driver.install()
+    timing = import_module("tests.benchmarks.gpu_timing")  # it asks whether the stub is there
+    side, kernels = timing.CupySide(), []
+    for case in GPU_CASES:
+        if case.name != args.row or "piled" in case.variant or args.only not in str(case):
+            continue
+        with side.active():
+            count = 1 if args.compile else timing.set_count(case)
+            sets = [timing.placed(side, case.data(args.rehearse)) for _ in range(count)]
+            calls = [data.call(case.direction) for data in sets]
+            (shipped, _), *others = trials(calls[0]).items()
+            if args.compile:
+                for launch, _ in shipped:
+                    load_function(launch.kernel)
+                kernels += [launch.kernel for each, _ in others[: args.most] for launch, _ in each]
+            else:
+                time_case(timing, side, case, calls, [s for _, s in others[: args.most]])
+    for kernel in dict.fromkeys(kernels):
+        with suppress(side.cuda.compiler.CompileException):  # the timed run reports it
+            load_function(kernel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Every row on the GPU, beside its peers. An id is row-direction-layout-type-contender."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+import pytest
+
+from tests.benchmarks import flat, gpu_timing
+from tests.benchmarks.cases import GPU_CASES
+from tests.benchmarks.gpu_timing import REHEARSAL, CupySide, Replay, TorchSide, placed
+from tests.benchmarks.peers import TOLERANCE, assert_agree, peers_of
+from tests.benchmarks.workloads import Data
+
+pytestmark = pytest.mark.gpu
+cupy_side, torch_side = cache(CupySide), cache(TorchSide)
+
+
+def contenders_of(case):
+    return ["ours", *["flat"] * (case.row.operator in flat.ENTRIES), *peers_of(case, "gpu")]
+
+
+def our_result(data, direction):
+    side = cupy_side()
+    with side.active():
+        return side.fetch(placed(side, data).call(direction)())
+
+
+@lru_cache(maxsize=1)
+def expected(case):
+    return our_result(case.data(REHEARSAL), case.direction)
+
+
+def widened(array):
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def check_peer(peer, case, side, call):
+    data = case.data(REHEARSAL)
+    if peer.matching:
+        data = peer.matching(data)
+    want = our_result(data, case.direction) if peer.matching else expected(case)
+    # Given float16 features, these peers keep positions in float16 too, and miss by a good part of
+    # a pixel. They are timed like that, which favours them, and checked in float32.
+    if peer.matching or (case.dtype == "float16" and case.row.boxes):
+        call = peer.call(placed(side, data.map(widened)), case.direction)
+    assert_agree(call(), want, TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize(
+    ("case", "contender"),
+    [(case, name) for case in GPU_CASES for name in contenders_of(case)],
+    ids=str,
+)
+def test_gpu(benchmark, case, contender):
+    peer = peers_of(case, "gpu").get(contender)
+    side = torch_side() if peer else cupy_side()
+    call_of = peer.call if peer else {"ours": Data.call, "flat": flat.call_of}[contender]
+    with side.active():
+        sets = [placed(side, case.data(REHEARSAL)) for _ in range(gpu_timing.set_count(case))]
+        calls = [call_of(data, case.direction) for data in sets]
+        if peer:
+            check_peer(peer, case, side, calls[0])
+        calls[0]()
+        host = gpu_timing.host_seconds(side, calls)
+        replay = Replay(side, calls)
+        if not peer:  # what the graph wrote, against a plain call of ours, which each peer checks
+            assert_agree(side.fetch(replay.results[-1]), expected(case), TOLERANCE[case.dtype])
+        benchmark.pedantic(replay.round, rounds=gpu_timing.ROUNDS)
+    if benchmark.disabled:
+        return
+    rounds = benchmark.stats.stats.data
+    rounds[:] = [seconds / replay.calls for seconds in rounds]
+    benchmark.stats.group = f"gpu {case}"
+    benchmark.extra_info.update(
+        table="gpu",
+        case=case,
+        contender=contender,
+        related=bool(peer and peer.matching),
+        host=host,
+        bytes=case.least_bytes(),
+        copy_bandwidth=gpu_timing.copy_bandwidth(),
+        card=gpu_timing.card_name(),
+    )

@@ -1,0 +1,104 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU, in under ten minutes, from an uninstalled checkout with no network.
+#
+#   tests/on_gpu.sh FOLDER
+#
+# Each step has a time limit and the next runs whatever happened. Start with FOLDER/summary.txt.
+#
+#   PYTHON    the interpreter (python3)
+#   ROWS      the benchmark rows to time and sweep (all)
+#   TESTS     the test files to run (all)
+#   CHECKED   pytest's arguments under compute-sanitizer (the recorded peer results)
+#   REHEARSE  if set, use the stubbed driver and shrunken rows, and no GPU
+set -u
+mkdir -p "${1:?usage: tests/on_gpu.sh FOLDER}" || exit
+folder=$(cd "$1" && pwd)
+cd "$(dirname "$0")/.." || exit
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+
+python=${PYTHON:-python3}
+rows=${ROWS:-$("$python" -c 'from tests.benchmarks.workloads import ROWS; print(*ROWS)')}
+tests=${TESTS:-$(find tests -name 'test_*.py' -not -path 'tests/benchmarks/*' | sort)}
+read -ra checked <<<"${CHECKED:-tests/conformance}"
+pytest=("$python" -m pytest -m gpu -q --tb=short -p no:cacheprovider)
+sweep=("$python" -m tests.benchmarks.sweep)
+patience=1
+if [[ ${REHEARSE:-} ]]; then
+  pytest+=(-p tests.benchmarks.rehearsal)
+  sweep+=(--rehearse --most 1 --only forward-nhwc-float32)
+  patience=20
+fi
+(cd "$folder" && rm -f summary.txt {tests,benchmarks,sanitizer}.log {roi,window}.json tables.md sweep.txt)
+
+# step NAME SECONDS FILE COMMAND...: adds the output to FILE in one piece, and a line to the summary.
+# It interrupts a late command, so that pytest still reports and saves what it has.
+step() {
+  local name=$1 limit=$(($2 * patience)) file=$folder/$3 began=$SECONDS output status verdict
+  shift 3
+  output=$(timeout --signal=INT --kill-after=5 "$limit" "$@" 2>&1)
+  status=$?
+  case $status in
+    0) verdict=passed ;;
+    5) verdict="nothing to run" ;;
+    124 | 137) verdict="OUT OF TIME" ;;
+    *) verdict="FAILED ($status)" ;;
+  esac
+  printf '#### %s\n\n%s\n\n' "$name" "$output" >>"$file"
+  echo "$name: $verdict, $((SECONDS - began)) s" | tee -a "$folder/summary.txt"
+}
+
+step machine 15 summary.txt "$python" -c '
+import platform, cupy, torch, torchvision
+print("Python", platform.python_version())
+for module in cupy, torch, torchvision:
+    print(module.__name__, module.__version__)'
+[[ ${REHEARSE:-} ]] ||
+  step card 5 summary.txt nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv
+
+# Compiling takes longer than running, so test files run side by side, and meanwhile the kernels
+# of the benchmarks and the sweep go into CuPy's cache. Nothing is timed until they have all ended.
+deadline=$((SECONDS + 140 * patience))
+side_by_side() {
+  while (($(jobs -pr | wc -l) >= $(nproc --all))); do wait -n; done
+  local left=$(((deadline - SECONDS) / patience))
+  if ((left > 0)); then
+    OMP_NUM_THREADS=1 step "$1" "$left" tests.log "${@:2}" &
+  else
+    echo "$1: OUT OF TIME, not begun" | tee -a "$folder/summary.txt"
+  fi
+}
+for file in $tests; do side_by_side "$file" "${pytest[@]}" "$file"; done
+for row in $rows; do side_by_side "compiling $row" "${sweep[@]}" "$row" --compile; done
+wait
+
+# Two processes, since a fault on the GPU ends all later work in its own.
+selected=$(printf '%s- or ' $rows)
+windows='stem- or transition- or inception- or video- or global-'
+benchmark() {
+  step "$1 benchmarks" "$2" benchmarks.log "${pytest[@]}" tests/benchmarks/test_gpu.py \
+    -k "(${selected% or }) and $3" --benchmark-quiet --benchmark-json "$folder/$1.json"
+}
+benchmark roi 170 "not ($windows)"
+benchmark window 60 "($windows)"
+mapfile -t saved < <(find "$folder" -maxdepth 1 \( -name roi.json -o -name window.json \) -size +0)
+step tables 10 tables.md "$python" -m tests.benchmarks.report "${saved[@]}"
+
+for tool in memcheck racecheck; do
+  step "$tool" 45 sanitizer.log compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    "${pytest[@]}" -p tests.benchmarks.unpooled "${checked[@]}" &
+done
+wait
+
+# The sweep shares out what is left, a process for each row.
+remaining=$(wc -w <<<"$rows")
+for row in $rows; do
+  share=$(((570 * patience - SECONDS) / patience / remaining--))
+  if ((share > 1)); then
+    step "sweep of $row" "$share" sweep.txt "${sweep[@]}" "$row"
+  else
+    echo "sweep of $row: OUT OF TIME, not begun" | tee -a "$folder/summary.txt"
+  fi
+done
+
+! grep -qE 'FAILED|OUT OF TIME' "$folder/summary.txt"
