@@ -76,15 +76,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const CopyParams
     source += lesser(along, rows - 1) * sizeof(SOURCE);
 #pragma unroll
     for (int i = 0; i < TILE; i += LINES) {
-      const int at = lesser(line + i, columns - 1);
-      square[line + i][along] = fetch<1>(source + at * p.source_strides[0])[0];
+      const OFFSET offset = lesser(line + i, columns - 1) * OFFSET(p.source_strides[0]);
+      square[line + i][along] = fetch<1>(source + offset)[0];
     }
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < TILE; i += LINES) {
-      if (line + i < rows && along < columns) {
-        target[(line + i) * p.target_strides[1] + along] = square[along][line + i];
-      }
+    if (along < columns) {
+      const OFFSET stride = OFFSET(p.target_strides[1]);
+#pragma unroll 4
+      for (int at = line; at < rows; at += LINES) target[at * stride + along] = square[along][at];
     }
     __syncthreads();
   }

@@ -5,7 +5,7 @@
 //   Frame::samples_x, _y     per bin
 //   Frame::point             where a sample lies, and whether the box has it
 //   margin_of                how far beyond the outer pixel centres a sample is still read
-//   samples_near             the samples of a box that can lie in a rectangle
+//   samples_near             the rows, or the columns, of a box's samples that can meet a rectangle
 //   prepare                  a box's frame and a rectangle around its samples
 //
 // SAMPLES is the number per bin and axis, or 0 if only each frame knows it.
@@ -53,10 +53,6 @@ struct Span {
   }
 };
 
-struct Spans {
-  Span rows, columns;
-};
-
 // More than all the roundings between a box and a sample, for coordinates up to `magnitude`.
 DEVICE Real rounding_slack(Real magnitude) {
   return (magnitude + 1) * Real(is_same<Real, float> ? 0x1p-19 : 0x1p-40);
@@ -67,13 +63,15 @@ DEVICE Real rounding_slack(Real magnitude) {
 template <typename T, int count>
 DEVICE int32 first_straddle(const Pack<T, count>& from, const Pack<T, count>& to, int32 steps) {
   const T side = from[0] > 0 ? 1 : -1;
-  T fraction = 2;
+  T gap = 1, travel = 0;  // The least gap / travel so far, compared without dividing.
 #pragma unroll
   for (int i = 0; i < count; ++i) {
-    if (from[i] * side <= 0) return 0;
-    if (to[i] * side <= 0) fraction = lesser(fraction, from[i] / (from[i] - to[i]));
+    const T own_gap = from[i] * side, own_travel = (from[i] - to[i]) * side;
+    if (own_gap <= 0) return 0;
+    if (to[i] * side <= 0 && own_gap * travel < gap * own_travel)
+      gap = own_gap, travel = own_travel;
   }
-  return fraction > 1 ? steps + 1 : int32(round_up(fraction * T(steps)));
+  return travel == 0 ? steps + 1 : int32(round_up(lesser(gap / travel, T(1)) * T(steps)));
 }
 
 // A line of samples meets a convex shape only if the shape's corners straddle it. Given on which

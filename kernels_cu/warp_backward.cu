@@ -52,28 +52,27 @@ DEVICE Span batches_of(Span span, int32 samples) {
   return {batch(span.first), batch(span.last)};
 }
 
-// The first warp calls it.
+// The first warp calls it. Two lanes share a box: one trims its rows and one its columns.
 DEVICE void list_candidates(const Warp& warp, const MapTile& tile, const int32* boxes, int found,
                             Candidates& list) {
   const Rectangle pixels = {Real(tile.left), Real(tile.top), Real(tile.left + TILE_WIDTH - 1),
                             Real(tile.top + TILE_HEIGHT - 1)};
   const Rectangle area = pixels.grown(greater(margin_of(warp), Real(1)));
+  const bool has_columns = threadIdx.x % 2;
   int64 earlier = 0;
-  for (int first = 0; first < found; first += WARP) {
-    const int slot = first + threadIdx.x;
-    int64 count = 0;
+  for (int first = 0; first < found; first += WARP / 2) {
+    const int slot = first + threadIdx.x / 2;
+    int32 lines = 0;
     if (slot < found) {
       const Frame frame = load_frame(warp, boxes[slot]);
-      const Spans near = samples_near(warp, boxes[slot], frame, area);
-      const Span rows = batches_of(near.rows, frame.samples_y());
-      const Span columns = batches_of(near.columns, frame.samples_x());
-      list.first_row[slot] = rows.first;
-      list.first_column[slot] = columns.first;
-      list.columns[slot] = columns.last - columns.first + 1;
-      count = int64(rows.last - rows.first + 1) * list.columns[slot];
+      const Span near = samples_near(warp, boxes[slot], frame, area, has_columns);
+      const Span batches = batches_of(near, has_columns ? frame.samples_x() : frame.samples_y());
+      (has_columns ? list.first_column : list.first_row)[slot] = batches.first;
+      lines = batches.last - batches.first + 1;
     }
-    const int64 end = earlier + running_sum(count);
-    if (slot < found) list.ends[slot] = end;
+    const int64 count = int64(lines) * __shfl_xor_sync(ALL_LANES, lines, 1);
+    const int64 end = earlier + running_sum<int64>(has_columns ? count : 0);
+    if (slot < found && has_columns) list.ends[slot] = end, list.columns[slot] = lines;
     earlier = __shfl_sync(ALL_LANES, end, WARP - 1);
   }
 }
@@ -126,7 +125,8 @@ DEVICE Entry place_candidate(const BackwardParams& p, const MapTile& tile, const
 // channels if they are last, else bins.
 DEVICE void stage_gradients(const BackwardParams& p, const MapTile& tile, OFFSET gradient,
                             Round& round) {
-  const int channels = int(lesser<OFFSET>(OFFSET(p.channels) - tile.channel, CHUNK));
+  const int channels =
+      WHOLE_CHUNKS ? CHUNK : int(lesser<OFFSET>(OFFSET(p.channels) - tile.channel, CHUNK));
   if constexpr (CHANNELS_LAST) {
     constexpr int VECTORS = CHUNK / WIDTH;
     const int lane = threadIdx.x % WARP;
@@ -199,9 +199,8 @@ DEVICE void gather(const Round& round, const MapTile& tile, int x, int y, Pack<R
   }
 }
 
-template <typename Total>
 DEVICE void store_pixel(const BackwardParams& p, const MapTile& tile, int x, int y,
-                        const Pack<Total, OWNED>& totals) {
+                        const Pack<Real, OWNED>& totals) {
   if (tile.left + x >= p.warp.width || tile.top + y >= p.warp.height) return;
   const OFFSET channels = OFFSET(p.channels), plane = OFFSET(p.warp.height) * p.warp.width;
   const OFFSET pixel = OFFSET(tile.top + y) * p.warp.width + tile.left + x;
@@ -213,12 +212,14 @@ DEVICE void store_pixel(const BackwardParams& p, const MapTile& tile, int x, int
         tile.channel + (first / RUN * LANES + threadIdx.x % LANES) * RUN + first % RUN;
     Pack<TARGET, WIDTH> values;
 #pragma unroll
-    for (int c = 0; c < WIDTH; ++c) values[c] = convert<TARGET>(Real(totals[first + c]));
-    if (channel < channels) store_pack(target + channel * (CHANNELS_LAST ? 1 : plane), values);
+    for (int c = 0; c < WIDTH; ++c) values[c] = convert<TARGET>(totals[first + c]);
+    if (WHOLE_CHUNKS || channel < channels)
+      store_pack(target + channel * (CHANNELS_LAST ? 1 : plane), values);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const BackwardParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    warp_backward(const BackwardParams p) {
   __shared__ BoxQueue<THREADS, QUEUED_BOXES> queue;
   __shared__ Candidates list;
   __shared__ __align__(16) Round round;
@@ -232,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const Backwa
              (bounds[1] < tile.top + TILE_HEIGHT) & (bounds[2] >= tile.left) &
              (bounds[3] >= tile.top);
     };
-    Pack<Select<LONG_SUMS, double, Real>, OWNED> totals = {};
+    Pack<Real, OWNED> sums = {}, settled = {};
     for (int32 cursor = 0; cursor < p.warp.boxes.count;) {
       const int found = queue.fill(cursor, p.warp.boxes.count, reaches_tile);
       if (found == 0) break;
@@ -246,17 +247,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const Backwa
         }
         publish(p, tile, entry, round);
         __syncthreads();
-#if LONG_SUMS
-        Pack<Real, OWNED> sums = {};
         gather(round, tile, x, y, sums);
+        if constexpr (LONG_SUMS) {
 #pragma unroll
-        for (int c = 0; c < OWNED; ++c) totals[c] += sums[c];
-#else
-        gather(round, tile, x, y, totals);
-#endif
+          for (int c = 0; c < OWNED; ++c) settle(settled[c], sums[c]);
+        }
         __syncthreads();
       }
     }
-    store_pixel(p, tile, x, y, totals);
+    store_pixel(p, tile, x, y, LONG_SUMS ? settled : sums);
   }
 }

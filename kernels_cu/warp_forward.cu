@@ -4,6 +4,7 @@
 // a bin, and each owns PACKS vectors of WIDTH channels. A thread works out a batch of samples once
 // and then reads all its taps for one vector together, while their cache lines are at hand. If
 // STAGED, results go through shared memory so that the writes coalesce.
+#include "collective.cuh"
 #include "warp.cuh"
 
 struct ForwardParams {
@@ -21,9 +22,6 @@ struct ForwardParams {
 constexpr int BINS = THREADS / LANES;
 constexpr int OWNED = PACKS * WIDTH;
 constexpr int CHUNK = LANES * OWNED;
-
-// A count that is not known when compiling can be in the millions.
-using Total = Select<SAMPLES == 0, double, Real>;
 
 struct Bin {
   int32 box, i, j;
@@ -43,66 +41,76 @@ struct Taps {
 
   Taps() = default;
   DEVICE Taps(const Warp& warp, const Point& at, OFFSET pixel_stride) {
-    const Real left = lesser(round_down(at.x), Real(greater(warp.width - 2, 0)));
-    const Real top = lesser(round_down(at.y), Real(greater(warp.height - 2, 0)));
-    corner = (OFFSET(top) * warp.width + OFFSET(left)) * pixel_stride;
-    const Real right = at.x - left, lower = at.exists ? at.y - top : 0;
+    const int32 left = lesser(int32(at.x), greater(warp.width - 2, 0));
+    const int32 top = lesser(int32(at.y), greater(warp.height - 2, 0));
+    corner = (OFFSET(top) * warp.width + left) * pixel_stride;
+    const Real right = at.x - Real(left), lower = at.exists ? at.y - Real(top) : 0;
     const Real upper = at.exists ? 1 - lower : 0;
     weights[0] = upper * (1 - right), weights[1] = upper * right;
     weights[2] = lower * (1 - right), weights[3] = lower * right;
   }
 };
 
-// The 2 * OWNED bytes of two neighbouring pixels, from at most two aligned words.
-DEVICE Pack<uint8, 8> load_byte_pixels(const void* map, OFFSET offset) {
+// Adds a row of a sample's taps in every channel. Its two pixels lie in at most two aligned words.
+DEVICE void add_byte_pixels(const void* map, OFFSET offset, const Real* weights,
+                            Pack<Real, OWNED>& sums) {
   const uint64* words = static_cast<const uint64*>(map) + (offset >> 3);
   const int skipped = int(offset & 7);
   const uint64 low = load(words), high = load_or_zero<1>(words + 1, skipped + 2 * OWNED > 8)[0];
-  return bit_cast<Pack<uint8, 8>>(low >> 8 * skipped | high << 1 << (63 - 8 * skipped));
+  const uint64 bytes = low >> 8 * skipped | high << 1 << (63 - 8 * skipped);
+#pragma unroll
+  for (int i = 0; i < lesser(2 * OWNED, 8); ++i) {
+    // As the last byte of 2^23 it converts faster than a conversion instruction does.
+    const uint32 biased = __byte_perm(uint32(bytes >> i / 4 * 32), 0x4b000000u, 0x7440 + i % 4);
+    sums[i % OWNED] += weights[i / OWNED] * (bit_cast<float>(biased) - 0x1p23f);
+  }
 }
 
-// Adds one batch of samples to `totals`, and returns whether any of them is on the map.
+// Adds one batch of samples to `sums`, and returns whether any of them is on the map.
 DEVICE bool add_batch(const ForwardParams& p, const Pack<Point, BATCH>& points, int32 image,
-                      OFFSET first_channel, Pack<Total, OWNED>& totals) {
-  const OFFSET channels = OFFSET(p.channels), plane = OFFSET(p.warp.height) * p.warp.width;
+                      OFFSET first_channel, Pack<Real, OWNED>& sums) {
+  const OFFSET channels = BYTE_PIXELS ? OWNED : OFFSET(p.channels);
+  const OFFSET plane = OFFSET(p.warp.height) * p.warp.width;
   const OFFSET pixel_stride = MAP_CHANNELS_LAST ? channels : 1;
+  const OFFSET channel_stride = MAP_CHANNELS_LAST ? 1 : plane;
   Taps taps[BATCH];
-  OFFSET kept_corner = -1;
+  OFFSET kept_corner = 0;
+  bool keeps_any = false;
 #pragma unroll
   for (int s = 0; s < BATCH; ++s) {
     taps[s] = Taps(p.warp, points[s], pixel_stride);
     kept_corner = points[s].exists ? taps[s].corner : kept_corner;
+    keeps_any |= points[s].exists;
   }
-  if (kept_corner < 0) return false;
-  if (channels == 0) return true;
+  if (!keeps_any || channels == 0) return keeps_any;
   // A dropped sample rereads a kept one with no weight: that needs no branch, and meets no far NaN.
 #pragma unroll
   for (int s = 0; s < BATCH; ++s) taps[s].corner = points[s].exists ? taps[s].corner : kept_corner;
   const OFFSET next_column = p.warp.width > 1 ? pixel_stride : 0;
   const OFFSET next_row = p.warp.height > 1 ? pixel_stride * p.warp.width : 0;
+  const OFFSET origin = image * channels * plane;
 
+  if constexpr (BYTE_PIXELS) {
 #pragma unroll
-  for (int pack = 0; pack < PACKS; ++pack) {
-    const OFFSET channel = lesser<OFFSET>(first_channel + pack * LANES * WIDTH, channels - WIDTH);
-    const OFFSET origin = image * channels * plane + channel * (MAP_CHANNELS_LAST ? 1 : plane);
-    Pack<Real, WIDTH> sums = {};
-#pragma unroll
-    for (int tap = 0; tap < 4 * BATCH; ++tap) {
-      const int s = tap / 4, lower = tap / 2 % 2, right = tap % 2;
-      const OFFSET row = taps[s].corner + lower * next_row;
-      Pack<Real, WIDTH> values;
-      if constexpr (BYTE_PIXELS) {
-        // The same words for every pack and both columns, so the compiler loads them once.
-        values[0] = load_byte_pixels(p.map, image * channels * plane + row)[right * OWNED + pack];
-      } else {
-        values = convert_pack<Real>(load_pack<WIDTH>(p.map + (origin + row + right * next_column)));
-      }
-#pragma unroll
-      for (int c = 0; c < WIDTH; ++c) sums[c] += taps[s].weights[tap % 4] * values[c];
+    for (int row = 0; row < 2 * BATCH; ++row) {
+      const Taps& own = taps[row / 2];
+      add_byte_pixels(p.map, origin + own.corner + row % 2 * next_row, own.weights + row % 2 * 2,
+                      sums);
     }
+  } else {
 #pragma unroll
-    for (int c = 0; c < WIDTH; ++c) {
-      totals[pack * WIDTH + c] = SAMPLES ? sums[c] : totals[pack * WIDTH + c] + sums[c];
+    for (int n = 0; n < PACKS * 4 * BATCH; ++n) {
+      const int pack = n / (4 * BATCH), s = n / 4 % BATCH, tap = n % 4;
+      const SOURCE* pixel = p.map + (origin + first_channel * channel_stride + taps[s].corner +
+                                     tap / 2 * next_row + tap % 2 * next_column);
+      // Past the last channel, a thread rereads it.
+      OFFSET ahead = pack * LANES * WIDTH;
+      if (!WHOLE_CHUNKS) ahead = lesser(ahead, channels - WIDTH - first_channel);
+      const auto values = load_pack<WIDTH>(pixel + ahead * channel_stride);
+#pragma unroll
+      for (int c = 0; c < WIDTH; ++c) {
+        sums[pack * WIDTH + c] += taps[s].weights[tap] * convert<Real>(values[c]);
+      }
     }
   }
   return true;
@@ -116,9 +124,9 @@ DEVICE void for_each_batch(const Warp& warp, const Frame& frame, const Bin& bin,
 #else
   const Rectangle map = {-1, -1, Real(warp.width), Real(warp.height)};
   Span rows = {0, frame.samples_y() - 1}, columns = {0, frame.samples_x() - 1};
-  if (columns.last < 0) return;
+  if (columns.last < 0 || frame.image < 0) return;
   if (rows.last >= CLIPPED_SAMPLES) {
-    const Span near = samples_near(warp, bin.box, frame, map).rows;
+    const Span near = samples_near(warp, bin.box, frame, map, /*columns=*/false);
     const int32 earlier = bin.i * frame.samples_y();
     rows = rows.within({near.first - earlier, near.last - earlier});
   }
@@ -139,20 +147,24 @@ DEVICE void for_each_batch(const Warp& warp, const Frame& frame, const Bin& bin,
 DEVICE Pack<Real, OWNED> pool_bin(const ForwardParams& p, OFFSET index, OFFSET first_channel) {
   const Bin bin(p, index);
   const Frame frame = load_frame(p.warp, bin.box);
-  Pack<Total, OWNED> totals = {};
+  Pack<Real, OWNED> sums = {}, settled = {};
   bool is_on_map = false;
-  if (frame.image >= 0) {
-    for_each_batch(p.warp, frame, bin, [&](int32 ty, int32 tx) {
-      const auto points = batch_of(p.warp, frame, bin.i, bin.j, ty, tx);
-      is_on_map = add_batch(p, points, frame.image, first_channel, totals);
-    });
-  }
+  for_each_batch(p.warp, frame, bin, [&](int32 ty, int32 tx) {
+    const auto points = batch_of(p.warp, frame, bin.i, bin.j, ty, tx);
+    is_on_map = add_batch(p, points, frame.image, first_channel, sums);
+    if constexpr (SAMPLES == 0) {  // They can be in the millions.
+#pragma unroll
+      for (int c = 0; c < OWNED; ++c) settle(settled[c], sums[c]);
+    }
+  });
   if (!ROTATED && first_channel == 0) p.mask[index] = is_on_map;
-  const Total samples = greater(Total(frame.samples_y()) * Total(frame.samples_x()), Total(1));
-  const Total share = frame.image < 0 ? not_a_number<Total>() : 1 / samples;
+  const Real samples = greater(Real(frame.samples_y()) * Real(frame.samples_x()), Real(1));
+  const Real share = frame.image < 0 ? not_a_number<Real>()
+                     : SAMPLES       ? Real(1) / BATCH
+                                     : 1 / samples;
   Pack<Real, OWNED> means;
 #pragma unroll
-  for (int c = 0; c < OWNED; ++c) means[c] = Real(totals[c] * share);
+  for (int c = 0; c < OWNED; ++c) means[c] = (SAMPLES ? sums : settled)[c] * share;
   return means;
 }
 
@@ -188,7 +200,7 @@ DEVICE void store_staged(const ForwardParams& p, OFFSET first_bin, OFFSET chunk,
 #pragma unroll
     for (int n = 0; n < OWNED; ++n) {
       const int c = n * LANES + threadIdx.x / BINS;
-      if (chunk + c < OFFSET(p.channels)) {
+      if (WHOLE_CHUNKS || chunk + c < OFFSET(p.channels)) {
         p.out[place[0] + (chunk + c) * place[1]] = convert<TARGET>(stage[bin * PITCH + c]);
       }
     }
@@ -196,7 +208,8 @@ DEVICE void store_staged(const ForwardParams& p, OFFSET first_bin, OFFSET chunk,
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const ForwardParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    warp_forward(const ForwardParams p) {
   for (OFFSET block = blockIdx.x; block < OFFSET(p.blocks); block += gridDim.x) {
     OFFSET chunk = block;
     const OFFSET first_bin = p.blocks_per_chunk.peel(chunk) * BINS;
@@ -216,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const Forward
         Pack<TARGET, WIDTH> values;
 #pragma unroll
         for (int c = 0; c < WIDTH; ++c) values[c] = convert<TARGET>(means[pack * WIDTH + c]);
-        if (channel < OFFSET(p.channels))
+        if (WHOLE_CHUNKS || channel < OFFSET(p.channels))
           store_pack(p.out + (place[0] + channel * place[1]), values);
       }
     }

@@ -74,26 +74,28 @@ struct Quad {
   }
 
   DEVICE double length(int a, int b) const { return hypot(x[b] - x[a], y[b] - y[a]); }
-
-  // On which side of the edge from corner a to corner b each corner of `area` lies. Scaled by the
-  // two weights, it changes linearly from one edge's line of samples to the opposite edge's.
-  DEVICE Pack<double, 4> sides(int a, int b, const Rectangle& area) const {
-    Pack<double, 4> all;
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      all[c] =
-          weight[a] * weight[b] *
-          ((x[b] - x[a]) * (area.corner_y(c) - y[a]) - (y[b] - y[a]) * (area.corner_x(c) - x[a]));
-    }
-    return all;
-  }
 };
 
-DEVICE Spans samples_near(const Warp& warp, int32 box, const Frame& frame, Rectangle area) {
+DEVICE Span samples_near(const Warp& warp, int32 box, const Frame& frame, Rectangle area,
+                         bool columns) {
   const Quad quad(warp, box);
   area = area.grown(quad.slack);
-  return {straddled(quad.sides(0, 1, area), quad.sides(3, 2, area), warp.bins_y),
-          straddled(quad.sides(0, 3, area), quad.sides(1, 2, area), frame.used)};
+  // Swapping corners 1 and 3 turns rows into columns.
+  const auto of_corner = [=](const auto& values, int c) -> double {
+    return c % 2 && columns ? values[c ^ 2] : values[c];
+  };
+  // On which side of the edge from corner a to corner b each corner of the area lies. Scaled by the
+  // two weights, it changes linearly from one edge's line of samples to the opposite edge's.
+  const auto sides = [&](int a, int b) {
+    const double scale = of_corner(frame.weight, a) * of_corner(frame.weight, b);
+    const double x = of_corner(quad.x, a), dx = scale * (of_corner(quad.x, b) - x);
+    const double y = of_corner(quad.y, a), dy = scale * (of_corner(quad.y, b) - y);
+    Pack<double, 4> all;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) all[c] = dx * (area.corner_y(c) - y) - dy * (area.corner_x(c) - x);
+    return all;
+  };
+  return straddled(sides(0, 1), sides(3, 2), columns ? frame.used : warp.bins_y);
 }
 
 DEVICE int32 used_columns(const Warp& warp, const Quad& quad) {

@@ -19,8 +19,12 @@ struct alignas(16) Frame {
   }
 
   DEVICE Point point(const Warp&, int32 i, int32 j, int32 ty, int32 tx) const {
-    Point at = on_map(across().position(j, tx), down().position(i, ty));
-    at.exists = (tx < samples_x()) & (ty < samples_y());
+    const auto position = [](const AlignAxis<Real>& axis, int32 bin, int32 t) {
+      // A plain division, unlike `quo`, is done when compiling if the count is known then.
+      return add(axis.edge(bin), axis.inset(t, {Real(axis.samples), 1 / Real(axis.samples)}));
+    };
+    Point at = on_map(position(across(), j, tx), position(down(), i, ty));
+    at.exists = (tx < samples_x()) & (ty < samples_y()) & (image >= 0);
     return at;
   }
 
@@ -44,10 +48,14 @@ struct alignas(16) Frame {
 
 DEVICE Real margin_of(const Warp&) { return 1; }
 
-// The samples along one of the box's axes, which points along (dx, dy) on the map.
-DEVICE Span axis_near(const Frame& frame, AlignAxis<Real> axis, int32 bins, Real dx, Real dy,
-                      const Rectangle& area) {
+DEVICE Span samples_near(const Warp& warp, int32, const Frame& frame, Rectangle area,
+                         bool columns) {
+  const AlignAxis<Real> axis = columns ? frame.across() : frame.down();
+  const int32 bins = columns ? warp.bins_x : warp.bins_y;
   if (axis.samples == 0) return {0, -1};
+  area = area.grown(frame.slack(warp));
+  // The axis's direction on the map.
+  const Real dx = columns ? frame.cosine : frame.sine, dy = columns ? -frame.sine : frame.cosine;
   const Real first = axis.position(0, 0), last = axis.position(bins - 1, axis.samples - 1);
   Pack<Real, 2> extent = {infinity<Real>(), -infinity<Real>()};
 #pragma unroll
@@ -58,12 +66,6 @@ DEVICE Span axis_near(const Frame& frame, AlignAxis<Real> axis, int32 bins, Real
   }
   return straddled<Real, 2>({first - extent[0], first - extent[1]},
                             {last - extent[0], last - extent[1]}, bins * axis.samples);
-}
-
-DEVICE Spans samples_near(const Warp& warp, int32, const Frame& frame, Rectangle area) {
-  area = area.grown(frame.slack(warp));
-  return {axis_near(frame, frame.down(), warp.bins_y, frame.sine, frame.cosine, area),
-          axis_near(frame, frame.across(), warp.bins_x, frame.cosine, -frame.sine, area)};
 }
 
 DEVICE Frame prepare(const Warp& warp, int32 box, const BoxExtras&, Rectangle& around) {

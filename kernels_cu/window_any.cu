@@ -171,7 +171,7 @@ DEVICE void run_items(const AnyParams& p, int split_bits, Reduce reduce) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) window_any(const AnyParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) window_any(const AnyParams p) {
   run_items(p, p.split_bits, [&](OFFSET index, int worker) {
     return reduce_sources<Cell>(p, Item(p, index), worker);
   });

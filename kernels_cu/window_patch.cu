@@ -21,8 +21,9 @@ struct PatchParams {
   int64 count;    // of threads' work
 };
 
-// One axis of one thread's patch, which spans `windows` windows and `windows * stride` cells.
-template <bool exists, int kernel, int stride, int before, int windows>
+// One axis of one thread's patch, which spans `windows` windows and `windows * stride` cells. If
+// `whole`, every patch has all its own sources and targets, and only its halo needs checks.
+template <bool exists, int kernel, int stride, int before, int windows, bool whole>
 struct Stencil {
   static constexpr int CELLS = windows * stride;
   static constexpr int TARGETS = BACKWARD ? CELLS : windows;
@@ -42,11 +43,13 @@ struct Stencil {
     return covers(source, target) && (source == 0 || !covers(source - 1, target));
   }
 
-  OFFSET first_source, first_target, source_size, target_size, counted_begin, counted_end;
+  OFFSET first_window, first_source, first_target;  // of the patch's own
+  OFFSET source_size, target_size, counted_begin, counted_end;
 
   DEVICE Stencil(const PatchAxis& axis, OFFSET& item) {
     const OFFSET patch = exists ? axis.patches.peel(item) : 0;
-    first_source = patch * RUN - LEAD;
+    first_window = patch * windows;
+    first_source = patch * RUN;
     first_target = patch * TARGETS;
     source_size = exists ? OFFSET(axis.source_size) : 1;
     target_size = exists ? OFFSET(axis.target_size) : 1;
@@ -54,32 +57,33 @@ struct Stencil {
     counted_end = OFFSET(axis.counted_end);
   }
 
-  // Off the map a maximum reads the nearest cell again. That cell is in the same window, and
-  // repeats change neither a maximum nor which cell is first.
+  DEVICE bool is_inside(int s) const {
+    const OFFSET at = first_source + s - LEAD;
+    return (s >= LEAD || at >= 0) & ((whole && s < LEAD + RUN) || at < source_size);
+  }
+  // Where source `s` is, from `first_source`. Off the map a maximum reads the nearest cell again.
+  // That cell is in the same window, and repeats change neither a maximum nor which cell is first.
   DEVICE OFFSET source(int s) const {
-    if (!FINDS_MAXIMUM) return first_source + s;
-    return s < LEAD ? greater<OFFSET>(first_source + s, 0)
-                    : lesser<OFFSET>(first_source + s, source_size - 1);
+    if (!FINDS_MAXIMUM || is_inside(s)) return s - LEAD;
+    return s < LEAD && (whole || first_source == 0) ? 0 : source_size - 1 - first_source;
   }
-  DEVICE bool has_source(int s) const {
-    return FINDS_MAXIMUM ||
-           ((s >= LEAD || first_source + s >= 0) & (first_source + s < source_size));
-  }
-  DEVICE bool has_target(int t) const { return t == 0 || first_target + t < target_size; }
+  DEVICE bool has_source(int s) const { return FINDS_MAXIMUM || is_inside(s); }
+  DEVICE bool has_target(int t) const { return whole || t == 0 || first_target + t < target_size; }
 
-  // One over the counted taps of a window.
-  DEVICE Sum share(OFFSET window) const {
+  // One over the counted taps of window `first_window + w`.
+  DEVICE Sum share(int w) const {
     static_assert(kernel <= 3);
-    if (kernel == 1) return 1;
-    const OFFSET start = window * stride - before;
+    const int tap = w * stride - before;
+    if (kernel == 1 || (whole && tap >= 0 && tap + kernel <= CELLS)) return Sum(1) / kernel;
+    const OFFSET start = first_window * stride + tap;
     const OFFSET taps = lesser<OFFSET>(start + kernel, counted_end) - greater(start, counted_begin);
     return kernel == 3 && taps == 3 ? Sum(1) / 3 : taps == 2 ? Sum(0.5) : Sum(1);
   }
 };
 
-using Z = Stencil<(RANK > 2), KERNEL_Z, STRIDE_Z, BEFORE_Z, WINDOWS_Z>;
-using Y = Stencil<(RANK > 1), KERNEL_Y, STRIDE_Y, BEFORE_Y, WINDOWS_Y>;
-using X = Stencil<true, KERNEL_X, STRIDE_X, BEFORE_X, WINDOWS_X>;
+using Z = Stencil<(RANK > 2), KERNEL_Z, STRIDE_Z, BEFORE_Z, WINDOWS_Z, WHOLE_Z>;
+using Y = Stencil<(RANK > 1), KERNEL_Y, STRIDE_Y, BEFORE_Y, WINDOWS_Y, WHOLE_Y>;
+using X = Stencil<true, KERNEL_X, STRIDE_X, BEFORE_X, WINDOWS_X, WHOLE_X>;
 
 // Rows are flat: element [x * WIDTH + channel].
 template <typename T>
@@ -92,7 +96,7 @@ DEVICE SourceRow<T> load_row(const T* row, bool is_there, const X& x, OFFSET inn
   SourceRow<T> values;
   Pack<T, SOURCE_VECTOR ? X::RUN : 1> run;
   if constexpr (SOURCE_VECTOR) {
-    run = load_or_zero<SOURCE_VECTOR ? X::RUN : 1>(row + (x.first_source + X::LEAD), is_there);
+    run = load_or_zero<SOURCE_VECTOR ? X::RUN : 1>(row, is_there);
   }
 #pragma unroll
   for (int s = 0; s < X::SOURCES; ++s) {
@@ -111,7 +115,7 @@ template <typename Cell>
 struct Patch {
   TargetRow<Cell> rows[Z::TARGETS][Y::TARGETS];
 
-  // Takes in source row (sz, sy), whose first cell has the flat index `place`.
+  // Takes in source row (sz, sy), whose first own cell has the flat index `place`.
   DEVICE void reduce(const SourceRow<SOURCE>& values, int sz, int sy, OFFSET place, const Z& z,
                      const Y& y, const X& x) {
     TargetRow<Cell> row;
@@ -120,7 +124,7 @@ struct Patch {
       const int s = i / WIDTH, c = i % WIDTH;
       Cell cell = Cell::of(values[i], place + x.source(s));
       if constexpr (BACKWARD) {
-        cell.value *= z.share(z.source(sz)) * y.share(y.source(sy)) * x.share(x.source(s));
+        cell.value *= z.share(sz - Z::LEAD) * y.share(sy - Y::LEAD) * x.share(s - X::LEAD);
       }
 #pragma unroll
       for (int t = 0; t < X::TARGETS; ++t) {
@@ -179,19 +183,23 @@ DEVICE void pool_patch(const PatchParams& p, OFFSET item) {
   const OFFSET outer = item;
 
   Patch<Cell> patch = {};
-  const OFFSET image = outer * z.source_size * y.source_size * x.source_size * inner + channel;
+  const OFFSET first_place =
+      (z.first_source * y.source_size + y.first_source) * x.source_size + x.first_source;
+  const OFFSET first_source =
+      (outer * z.source_size * y.source_size * x.source_size + first_place) * inner + channel;
+  const SOURCE* sources = p.arrays.source + first_source;
 #pragma unroll
   for (int r = 0; r < Z::SOURCES * Y::SOURCES; ++r) {
     const int sz = r / Y::SOURCES, sy = r % Y::SOURCES;
     const bool is_there = z.has_source(sz) & y.has_source(sy);
-    const OFFSET place = (z.source(sz) * y.source_size + y.source(sy)) * x.source_size;
-    const OFFSET row = image + place * inner;
-    const auto values = load_row(p.arrays.source + row, is_there, x, inner);
+    const OFFSET row = (z.source(sz) * y.source_size + y.source(sy)) * x.source_size;
+    const auto values = load_row(sources + row * inner, is_there, x, inner);
     if constexpr (FOLLOWS_INDICES) {
-      const auto indices = load_row(p.arrays.source_indices + row, is_there, x, inner);
+      const int64* first_index = p.arrays.source_indices + first_source;
+      const auto indices = load_row(first_index + row * inner, is_there, x, inner);
       patch.route(values, indices, sz, sy, z, y, x);
     } else {
-      patch.reduce(values, sz, sy, place, z, y, x);
+      patch.reduce(values, sz, sy, first_place + row, z, y, x);
     }
   }
 
@@ -205,8 +213,7 @@ DEVICE void pool_patch(const PatchParams& p, OFFSET item) {
     const int tz = r / Y::TARGETS, ty = r % Y::TARGETS;
     const auto finish = [&](Sum sum, int i) {
       if (BACKWARD) return sum;
-      return sum * x.share(x.first_target + t + i / WIDTH) * y.share(y.first_target + ty) *
-             z.share(z.first_target + tz);
+      return sum * x.share(t + i / WIDTH) * y.share(ty) * z.share(tz);
     };
     if (z.has_target(tz) & y.has_target(ty) & x.has_target(t)) {
       const OFFSET offset = corner + ((tz * y.target_size + ty) * x.target_size + t) * inner;
@@ -215,7 +222,8 @@ DEVICE void pool_patch(const PatchParams& p, OFFSET item) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) window_patch(const PatchParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    window_patch(const PatchParams p) {
   for (OFFSET item = OFFSET(blockIdx.x) * THREADS + threadIdx.x; item < OFFSET(p.count);
        item += OFFSET(gridDim.x) * THREADS) {
     pool_patch<Reduced<Sum>>(p, item);

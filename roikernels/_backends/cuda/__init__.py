@@ -1,6 +1,11 @@
 """The CUDA back end: it chooses an engine, and the engine plans and launches kernels."""
 
 from roikernels._backends.cuda import copying
+from roikernels._backends.cuda.bin_max import BinMaxEngine
+from roikernels._backends.cuda.planes import PlanesEngine
+from roikernels._backends.cuda.separable import SeparableEngine
+from roikernels._backends.cuda.warp import WarpEngine
+from roikernels._backends.cuda.window import pool
 from roikernels._backends.interface import RoiEngine, RoiJob
 from roikernels._device import DeviceArray, DType, Runtime, Shape
 from roikernels._operators import Align, BinMax, Perspective, Precise, Rotated, Window
@@ -26,19 +31,11 @@ class CudaBackend:
     def roi_engine(self, job: RoiJob) -> RoiEngine[DeviceArray]:
         operator = job.operator
         if isinstance(operator, (Align, Precise)) and not operator.per_bin:
-            from roikernels._backends.cuda.separable import SeparableEngine
-
             return SeparableEngine(self.runtime, job)
         if isinstance(operator, (Perspective, Rotated)):
-            from roikernels._backends.cuda.warp import WarpEngine
-
             return WarpEngine(self.runtime, job)
         if isinstance(operator, BinMax):
-            from roikernels._backends.cuda.bin_max import BinMaxEngine
-
             return BinMaxEngine(self.runtime, job)
-        from roikernels._backends.cuda.planes import PlanesEngine
-
         return PlanesEngine(self.runtime, job)
 
     def window_forward(
@@ -49,8 +46,6 @@ class CudaBackend:
         indices: DeviceArray | None,
         channels_last: bool,
     ) -> None:
-        from roikernels._backends.cuda.window import pool
-
         pool(self.runtime, window, x, out, indices, channels_last, backward=False)
 
     def window_backward(
@@ -61,6 +56,4 @@ class CudaBackend:
         grad_x: DeviceArray,
         channels_last: bool,
     ) -> None:
-        from roikernels._backends.cuda.window import pool
-
         pool(self.runtime, window, grad, grad_x, indices, channels_last, backward=True)

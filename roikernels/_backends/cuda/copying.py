@@ -108,7 +108,7 @@ def plan_copy(
     defines = (
         ("SOURCE", names[0]),
         ("TARGET", names[1]),
-        ("OFFSET", offset_type(math.prod(shape), limits)),
+        ("OFFSET", offset_type(max(math.prod(shape), abs(inner.source_stride) * tile), limits)),
         ("AXES", len(axes)),
         ("WIDTH", width),
         ("BROADCAST", int(inner.source_stride == 0)),

@@ -9,6 +9,8 @@ PREPARE_THREADS = 64
 # Warp forward.
 
 FORWARD_THREADS = 256
+# With one sample and few sums, 64 registers let every load start before the first is needed.
+LIGHT_RESIDENT_THREADS = 1024
 # Sums per thread. They share one evaluation of the geometry, which costs about as much as 8 do.
 FORWARD_SUMS = 16
 # With channels first each sum has loads of its own, and more threads hide them better.
@@ -29,6 +31,8 @@ CHANNELS_TO_TRANSPOSE = 16
 # (width, height). A batch lies in about two such tiles, and a row of float32 is a whole sector.
 BACKWARD_TILE = (8, 8)
 BACKWARD_LANES = 2
+# As many as shared memory holds of the largest blocks, which leaves each 96 registers.
+BACKWARD_RESIDENT_THREADS = 640
 # With few channels a thread owns a whole pixel.
 BACKWARD_TILE_FEW_CHANNELS = (16, 8)
 # Bytes of sums per thread. More of them share a weight, but a round's gradients must fit in 48 KiB.
@@ -36,8 +40,8 @@ BACKWARD_SUM_BYTES = 128
 # Boxes between two searches: a power of two, above the few dozen that reach a usual tile.
 QUEUED_BOXES = 128
 
-# A pixel's float32 sum is kept in float64 when one box, or one bin of each box, could add this many
-# terms to it, or the average pixel gets this many.
+# A pixel's float32 sum gets extra precision when one box, or one bin of each box, could add this
+# many terms to it, or the average pixel gets this many.
 LONG_SUM = 4096
 LONG_AVERAGE_SUM = 256
 

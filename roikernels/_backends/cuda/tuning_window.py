@@ -7,6 +7,8 @@ Plans are cached: after changing one, call `window.plan_window.cache_clear()`.
 
 # Small blocks even out a launch that is only one or two waves long.
 PATCH_THREADS = 128
+# Allows 128 registers. Left alone, the compiler saves registers by starting its loads late.
+PATCH_RESIDENT_THREADS = 512
 # Results that a thread holds at once. More of them share more rows, but cost registers.
 PATCH_RESULTS = 32
 # A maximum with its index takes two registers.
@@ -27,6 +29,8 @@ WIDTH = 8
 ANY_THREADS = 256
 # Loads in flight per thread.
 ANY_UNROLL = 4
+# Along a long row of single elements it takes more of them to cover the latency.
+ANY_SCALAR_UNROLL = 8
 # Threads per multiprocessor below which a window's taps are shared out among more of them.
 BUSY_THREADS = 1024
 # A worker with fewer taps than this spends more on merging than on reading.

@@ -87,15 +87,20 @@ class WarpJob(NamedTuple):
         return (self.operator.samples or 2) if isinstance(self.operator, Rotated) else 1
 
     @property
+    def compiled_samples(self) -> int:
+        """Samples per bin and axis if one batch holds them, else 0."""
+        samples = self.operator.samples if isinstance(self.operator, Rotated) else 1
+        return samples if samples <= 2 else 0
+
+    @property
     def bins(self) -> int:
         return self.boxes * math.prod(self.operator.size)
 
     def launch(self, name: str, blocks: int, threads: int, **defines: str | int) -> Launch:
-        samples = self.operator.samples if isinstance(self.operator, Rotated) else 1
         defines |= {
             "REAL": c_type(self.geometry),
             "ROTATED": int(isinstance(self.operator, Rotated)),
-            "SAMPLES": samples if samples <= 2 else 0,
+            "SAMPLES": self.compiled_samples,
             "THREADS": threads,
         }
         kernel = Kernel(f"{name}.cu", name, tuple(defines.items()))
@@ -161,6 +166,10 @@ def plan_forward(
     # Whole words must not reach past either end of the map.
     in_words = aligned_to >= 8 and math.prod(job.shape) % 8 == 0 and job.shape[3] > 1
 
+    is_light = job.compiled_samples == 1 and packs * width * job.geometry.itemsize <= 32
+    resident_threads = (
+        tuning.LIGHT_RESIDENT_THREADS if is_light else 0
+    )  # 0 leaves it to the compiler
     blocks_per_chunk = ceil_div(job.bins, threads // lanes)
     params = ForwardParams(channels=channels, bins=job.bins)
     params.bins_y, params.bins_x = map(divisor, job.operator.size)
@@ -177,6 +186,8 @@ def plan_forward(
         OUT_CHANNELS_LAST=int(out_last),
         STAGED=int(transposed or (out_last and owns_pixel)),
         BYTE_PIXELS=int(source == UINT8 and owns_pixel and in_words),
+        WHOLE_CHUNKS=int(channels > 0 and channels % (lanes * packs * width) == 0),
+        RESIDENT_BLOCKS=resident_threads // threads,
         LANES=lanes,
         PACKS=packs,
         WIDTH=width,
@@ -201,11 +212,14 @@ def plan_backward(
         tile, most_owned = (8 // lanes, 4), 4
     owned = min(power_of_two_at_least(ceil_div(channels, lanes)), most_owned)
     itemsize = max(source.itemsize, target.itemsize)
+    threads = math.prod(tile) * lanes
+    is_light = job.compiled_samples > 0 and job.geometry == FLOAT32
+    resident_threads = tuning.BACKWARD_RESIDENT_THREADS if is_light else 0
     params = BackwardParams(tiling=tiling(job.shape, tile, lanes * owned), channels=channels)
     launch = job.launch(
         "warp_backward",
         params.tiling.count,
-        math.prod(tile) * lanes,
+        threads,
         SOURCE=c_type(source),
         TARGET=c_type(target),
         OFFSET=job.offset_type(),
@@ -216,6 +230,8 @@ def plan_backward(
         LANES=lanes,
         OWNED=owned,
         WIDTH=vector_width(itemsize, aligned_to, channels, owned) if job.channels_last else 1,
+        RESIDENT_BLOCKS=resident_threads // threads,
+        WHOLE_CHUNKS=int(channels % (lanes * owned) == 0),
         QUEUED_BOXES=4 if job.limits.small_tiles else tuning.QUEUED_BOXES,
     )
     return launch, params

@@ -126,7 +126,8 @@ def plan(job: WindowJob) -> WindowPlan:
     source_size, target_size = job.sizes(axes[2])
     gap = min(source_size // target_size, sources[2])
     coalescing_bits = min(log2(gap // tuning.ANY_UNROLL), log2(WARP // packs))
-    filling_bits = log2(2 * job.limits.multiprocessors * tuning.BUSY_THREADS // items)
+    busy_threads = job.limits.multiprocessors * tuning.BUSY_THREADS * (2 if width == 1 else 1)
+    filling_bits = log2(busy_threads // items)
     least_taps = 1 if job.limits.small_tiles else tuning.LEAST_TAPS_PER_WORKER
     least_split_taps = 1 if job.limits.small_tiles else tuning.LEAST_TAPS_PER_SPLIT_WORKER
     least_run = min(power_of_two_at_least(packs), tuning.LEAST_CHANNEL_RUN)
@@ -147,6 +148,7 @@ def plan(job: WindowJob) -> WindowPlan:
     largest_position = max(
         a.length + a.before + a.after + a.stride + a.kernel * a.dilation for a in axes
     )
+    has_long_rows = width == 1 and sources[2] >> worker_bits[2] >= 2 * tuning.ANY_SCALAR_UNROLL
     defines = (
         *job.defines(largest_position),
         ("WIDTH", width),
@@ -154,7 +156,7 @@ def plan(job: WindowJob) -> WindowPlan:
             "LONG_SUMS",
             int(taps >> lane_bits > tuning.SHORT_SUM and (job.backward or not job.maximum)),
         ),
-        ("UNROLL", tuning.ANY_UNROLL),
+        ("UNROLL", tuning.ANY_SCALAR_UNROLL if has_long_rows else tuning.ANY_UNROLL),
         ("THREADS", threads),
     )
 

@@ -50,6 +50,13 @@ def patch_count(job: WindowJob, axis: WindowAxis, windows: int) -> int:
     return ceil_div(job.sizes(axis)[1], runs(job, axis, windows)[1])
 
 
+def is_whole(job: WindowJob, axis: WindowAxis, windows: int) -> bool:
+    """Whether every patch has all the sources and targets that it calls its own."""
+    sources, targets = (patch_count(job, axis, windows) * n for n in runs(job, axis, windows))
+    source_size, target_size = job.sizes(axis)
+    return sources <= source_size and targets == target_size
+
+
 def windows_down(job: WindowJob, row_results: int, row_loads: int) -> int:
     """How many windows a patch spans along y: as many as registers allow, with little waste."""
     z, y, _ = job.three_axes
@@ -64,7 +71,8 @@ def windows_down(job: WindowJob, row_results: int, row_loads: int) -> int:
         (tuning.PATCH_LOADS // (row_loads * z.kernel) - y.kernel + y.stride) // rows_per_window,
     )
     needed = patch_count(job, y, 1)
-    return ceil_div(needed, ceil_div(needed, max(most, 1)))
+    even = next((n for n in range(most, most // 2, -1) if needed % n == 0), None)
+    return even or ceil_div(needed, ceil_div(needed, max(most, 1)))
 
 
 def plan(job: WindowJob) -> WindowPlan:
@@ -89,14 +97,18 @@ def plan(job: WindowJob) -> WindowPlan:
     params.count = job.outer * math.prod(patches) * job.inner // width
     # A patch can overhang the arrays by a few planes, and offsets there must not wrap.
     plane = max(axes[1].length, axes[1].outputs) * max(x.length, x.outputs) * job.inner
+    # With more loads than fit in registers, a promise of any makes the compiler spill. 0 is none.
+    is_heavy = job.source.itemsize == 8 or (len(job.axes) == 3 and width == tuning.WIDTH)
+    resident_threads = 0 if is_heavy else tuning.PATCH_RESIDENT_THREADS
     defines = [
-        *job.defines(largest_position=plane * (4 if len(job.axes) == 3 else 1)),
+        *job.defines(largest_position=4 * plane),
         ("RANK", len(job.axes)),
         ("CHANNELS_LAST", int(job.inner > 1)),
         ("WIDTH", width),
         ("SOURCE_VECTOR", int(source_vector)),
         ("TARGET_VECTOR", int(target_vector)),
         ("THREADS", tuning.PATCH_THREADS),
+        ("RESIDENT_BLOCKS", resident_threads // tuning.PATCH_THREADS),
     ]
     for name, axis, n, count in zip("ZYX", axes, windows, patches, strict=True):
         setattr(
@@ -107,6 +119,7 @@ def plan(job: WindowJob) -> WindowPlan:
             (f"STRIDE_{name}", axis.stride),
             (f"BEFORE_{name}", axis.before),
             (f"WINDOWS_{name}", n),
+            (f"WHOLE_{name}", int(is_whole(job, axis, n))),
         ]
     kernel = Kernel("window_patch.cu", "window_patch", tuple(defines))
     grid = grid_for(ceil_div(params.count, tuning.PATCH_THREADS), job.limits)
