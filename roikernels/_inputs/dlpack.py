@@ -1,12 +1,53 @@
 """Arrays of other frameworks, read without a copy."""
 
+import ctypes
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from roikernels._device import Array
+from roikernels._device import Array, DType
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_UNSIGNED, _BFLOAT = 1, 4  # DLPack's type codes
+# Where each kind of capsule keeps its type code, which the width in bits follows.
+_TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def bfloat16() -> DType:
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise ImportError("bfloat16 arrays need ml_dtypes: `pip install ml_dtypes`") from error
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+class _Exporter:
+    """Passes an array on, with bfloat16 labelled uint16: NumPy refuses it before version 2.5."""
+
+    def __init__(self, array: Any, device: tuple[int, int]) -> None:
+        self.array, self.device, self.is_bfloat16 = array, device, False
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+    def __dlpack__(self, **request: Any) -> Any:
+        capsule = self.array.__dlpack__(**request)
+        kind = _capsule_name(capsule)
+        label = (ctypes.c_uint8 * 2).from_address(
+            _capsule_pointer(capsule, kind) + _TYPE_OFFSETS[kind]
+        )
+        if label[0] == _BFLOAT and label[1] == 16:
+            label[0], self.is_bfloat16 = _UNSIGNED, True
+        return capsule
 
 
 def read_foreign(value: Any, name: str) -> Array:
@@ -15,11 +56,22 @@ def read_foreign(value: Any, name: str) -> Array:
             f"{name} requires gradients, which these functions do not record: "
             f"pass {name}.detach(), or use roikernels.torch for autograd"
         )
-    kind = value.__dlpack_device__()[0]
+    # PyTorch can defer a negation, and exports the memory without it.
+    if hasattr(value, "is_neg") and value.is_neg():
+        if name == "out":
+            raise ValueError("out must be a plain tensor, got a lazily negated view")
+        value = value.resolve_neg()
+    exporter = _Exporter(value, value.__dlpack_device__())
+    kind = exporter.device[0]
     if kind in (_CPU, _CUDA_HOST):
-        return np.from_dlpack(value)
+        try:
+            host = np.from_dlpack(exporter)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
+        return host.view(bfloat16()) if exporter.is_bfloat16 else host
     if kind in (_CUDA, _CUDA_MANAGED):
-        from roikernels._backends.cuda.runtime import from_dlpack
+        from roikernels._backends.cuda.runtime import from_dlpack, wrap_cupy
 
-        return from_dlpack(value)
+        array = from_dlpack(exporter)
+        return wrap_cupy(array.owner.view(bfloat16())) if exporter.is_bfloat16 else array
     raise TypeError(f"{name} must be on the CPU or a CUDA device, got DLPack device {kind!r}")

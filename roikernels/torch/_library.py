@@ -67,7 +67,7 @@ class Op:
         self.overload = getattr(torch.ops.roikernels, full_name).default
         kernel = _untraced(self._unpacking(direction.kernel))
         torch.library.impl(f"roikernels::{full_name}", "default", kernel, lib=_LIBRARY)
-        torch.library.impl(f"roikernels::{full_name}", "Autograd", self.record, lib=_LIBRARY)
+        torch.library.impl(f"roikernels::{full_name}", "Autograd", self._autograd, lib=_LIBRARY)
         torch.library.register_fake(self.overload, self._unpacking(direction.shapes), lib=_LIBRARY)
 
     def _unpacking(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -79,12 +79,17 @@ class Op:
 
         return unpack
 
-    def record(self, data: Tensors, regions: Tensors, *options: Any) -> Tensors:
-        """Run the op under autograd.
+    def _autograd(self, *arguments: Any) -> Tensors:
+        """The kernel of `register_autograd` would give forward mode a derivative of 0."""
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                f"torch.func cannot transform {self.name} in a compiled or exported graph: "
+                "transform the eager function, and in reverse mode"
+            )
+        return self.record(*arguments)
 
-        This is its Autograd kernel. An eager call comes straight here, since `torch.func` cannot
-        pass through one in the dispatcher, and would take a missing rule for a derivative of 0.
-        """
+    def record(self, data: Tensors, regions: Tensors, *options: Any) -> Tensors:
+        """Run the op under autograd. Eager calls come straight here, where `torch.func` works."""
         tensors = (*data, *regions)
         if not _is_recorded(tensors):
             return self.run(data, regions, options)

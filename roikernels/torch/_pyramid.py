@@ -12,7 +12,7 @@ from roikernels.torch._modules import Configured
 _EPS = 1e-6
 
 
-class LevelMapper:
+class _LevelMapper:
     """Equation 1 of the FPN paper, counted from `k_min`. The names are those of torchvision."""
 
     def __init__(self, k_min: int, k_max: int, s0: float, lvl0: int) -> None:
@@ -110,7 +110,7 @@ class MultiScaleRoIAlign(Configured):
             height = max([shape[0] for shape in image_shapes])
             found = [_level_of(level.shape[-2], height) for level in maps]
             self.scales = [2.0**-level for level in found]
-            self.map_levels = LevelMapper(
+            self.map_levels = _LevelMapper(
                 found[0], found[-1], self.canonical_scale, self.canonical_level
             )
 
@@ -119,7 +119,7 @@ class MultiScaleRoIAlign(Configured):
         given = maps, self.output_size, scales, self.sampling_ratio, False
         if len(maps) == 1:
             return pool("roi_align", maps[0], boxes, (given[1], scales[0], *given[3:]))
-        if type(mapper) is LevelMapper and mapper.is_built_in(scales):
+        if type(mapper) is _LevelMapper and mapper.is_built_in(scales):
             given_all = (*given, mapper.s0, mapper.lvl0, None)
             return pool("multiscale_roi_align", maps, boxes, given_all).to(dtype)
 

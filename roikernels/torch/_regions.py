@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from roikernels._ops.perspective import Rectified
 from roikernels._ops.window_call import Sizes
@@ -12,6 +13,9 @@ from roikernels.torch._calls import of_one_type, pool_regions
 
 Indices = Tensor | Sequence[int] | None
 Boxes = Tensor | Sequence[Any]
+
+# Lets torch.export save a program that returns one.
+_register_namedtuple(Rectified, serialized_type_name="roikernels.Rectified")
 
 
 def roi_align(

@@ -31,7 +31,7 @@ def _empty(
     like: Tensor, shape: Shape, dtype: torch.dtype, channels_last: bool, at_back: bool
 ) -> Tensor:
     rank = len(shape)
-    order: Sequence[int] = range(rank)
+    order = tuple(range(rank))
     if channels_last != at_back:
         order = channels_to_back(rank) if channels_last else channels_to_front(rank)
     return torch.empty_permuted(as_given(shape, at_back), order, dtype=dtype, device=like.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 from roikernels._ops.window_call import Sizes as _Sizes
 from roikernels.torch import _drop_in
 from roikernels.torch._modules import Configured as _Configured
-from roikernels.torch._pyramid import MultiScaleRoIAlign
+from roikernels.torch._pyramid import MultiScaleRoIAlign, _LevelMapper
 
 __all__ = [
     "MultiScaleRoIAlign",
@@ -22,7 +22,8 @@ __all__ = [
     "roi_pool",
 ]
 
-MultiScaleRoIAlign.__module__ = __name__  # so that pickles name no private module
+# So that pickles name no private module.
+MultiScaleRoIAlign.__module__ = _LevelMapper.__module__ = __name__
 
 
 def roi_align(
