@@ -16,6 +16,7 @@ import numpy as np
 from roikernels._backends.interface import HostBoxes, RoiEngine, RoiJob
 from roikernels._device import DType, HostArray, Shape
 from roikernels._geometry.batches import tap_batches, warp_batches
+from roikernels._geometry.crowding import crowds_pixels
 from roikernels._geometry.deformable import frames_of
 from roikernels._geometry.quads import rectify
 from roikernels._geometry.windows import most_overlap
@@ -98,8 +99,11 @@ class _Engine:
 
     @_quietly
     def backward(self, grad: HostArray, grad_maps: list[Any], places: HostArray | None) -> None:
+        is_long = crowds_pixels(self.operator, self.boxes)
         for level, target in enumerate(grad_maps):
-            with self.backend.summing(target, sum_type(target.dtype)) as sums:
+            with self.backend.summing(
+                target, FLOAT64 if is_long else sum_type(target.dtype)
+            ) as sums:
                 self.spread(grad, sums, level, places)
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
@@ -163,7 +167,7 @@ class _DeformableEngine(_Engine):
         offsets = job.offsets
         if offsets is None:
             offsets = np.zeros((job.box_count, 2, 1, 1), job.geometry)
-        frames = frames_of(self.operator, self.boxes.coordinates, offsets.shape[2:])
+        frames = frames_of(self.operator, self.boxes.coordinates, self.sides(), offsets.shape[2:])
         self.loops = backend.engine("deformable")
         self.geometry = self.operator, frames, offsets, self.boxes.image
 

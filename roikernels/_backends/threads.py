@@ -76,23 +76,32 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
 
 
-def run_shared(kernel: Callable[..., None], items: int, work: float, *arguments: Any) -> None:
-    """Call `kernel(start, stop, *arguments)` over range(items), whose outputs are disjoint.
+def run_shared(
+    kernel: Callable[..., None],
+    items: int,
+    work: float,
+    *arguments: Any,
+    scratch: Callable[[], tuple[Any, ...]] = tuple,
+    most_threads: int = _MOST_THREADS,
+) -> None:
+    """Call `kernel(start, stop, *arguments, *scratch())` over range(items).
 
-    `work` is roughly the number of elements read and written.
+    The items' outputs must be disjoint. `work` is roughly the number of elements read and
+    written. Each thread makes its scratch once; `most_threads` bounds the total.
     """
-    threads = min(items, int(work / _LEAST_WORK_PER_THREAD))
+    threads = min(items, most_threads, int(work / _LEAST_WORK_PER_THREAD))
     if threads > 1:
         threads = min(threads, get_num_threads())
     if threads <= 1:
-        kernel(0, items, *arguments)
+        kernel(0, items, *arguments, *scratch())
         return
     count = min(items, threads * _SHARES_PER_THREAD)
     shares = iter(range(count))  # next() on it is atomic
 
     def take_shares() -> None:
+        own = scratch()
         for share in shares:
-            kernel(items * share // count, items * (share + 1) // count, *arguments)
+            kernel(items * share // count, items * (share + 1) // count, *arguments, *own)
 
     helpers = [_pool().submit(take_shares) for _ in range(threads - 1)]
     try:

@@ -17,8 +17,6 @@ from roikernels._operators import Align, BinMax, BinMean, Perspective, Precise, 
 
 # Samples, taps or spans in a batch. Each takes about 100 bytes while it is computed.
 _BUDGET = 2**17
-# Each batch's gradient is summed apart, so this also blocks the sum over piled boxes.
-_MOST_BOXES = 4096
 G = TypeVar("G")
 
 
@@ -78,5 +76,4 @@ def _ordered_batches(boxes: HostBoxes, level: int, costs: float | HostArray) -> 
     if not len(order):
         return []
     costs = costs.take(order) if isinstance(costs, np.ndarray) else np.full(len(order), costs)
-    costs = np.maximum(costs, _BUDGET / _MOST_BOXES, dtype=np.float64)
-    return [order[run] for run in ragged.batches(costs, _BUDGET)]
+    return [order[run] for run in ragged.batches(costs.astype(np.float64), _BUDGET)]

@@ -14,22 +14,29 @@ from roikernels._operators import Deformable, Size
 
 
 class Frames(NamedTuple):
-    """The first four are (K, 2), as x then y. The last two have one entry per bin, (PH, PW)."""
+    """The first five are (K, 2), as x then y. The last two have one entry per bin, (PH, PW)."""
 
     start: HostArray
     size: HostArray
     bin: HostArray
     step: HostArray
+    # The taps of a bin: this many pixels in a row, or two per sample if it is twice the samples.
+    window: HostArray
     group: HostArray  # the bin's channel within those of one output channel
     part: HostArray  # the bin's place in a plane of offsets
 
 
-def frames_of(operator: Deformable, boxes: HostArray, parts: Size) -> Frames:
+def frames_of(operator: Deformable, boxes: HostArray, sides: Size, parts: Size) -> Frames:
     corners = inclusive_corners(boxes, operator.scales[0]) - 0.5
     size = np.maximum(corners[:, 2:] - corners[:, :2], 0.1)
     width = size / np.array(operator.size[::-1], boxes.dtype)
     group, part = (_cell_of_bins(operator.size, grid) for grid in (operator.groups, parts))
-    return Frames(corners[:, :2].copy(), size, width, width / operator.samples, group, part)
+    step = width / operator.samples
+    slack = 2**-9 + max(sides) * 2**-21  # for the rounding of positions
+    window = np.fmin(np.ceil(step * (operator.samples - 1) + slack) + 2, 2 * operator.samples)
+    if max(sides) > 2**22:  # float32 could not count the pixels of a row
+        window[:] = 2 * operator.samples
+    return Frames(corners[:, :2].copy(), size, width, step, window.astype(np.int64), group, part)
 
 
 def _cell_of_bins(size: Size, grid: Size) -> HostArray:

@@ -11,7 +11,7 @@ from roikernels._operators import Perspective, Rotated, Size
 
 
 class Warps(NamedTuple):
-    """Sample (v, u) of box `k` lies at `matrix[k] @ (u, v, 1)` and belongs to bin (v, u) // samples.
+    """Sample (v, u) of box `k` lies at `matrix[k] @ (u, v, 1)`, in bin (v, u) // samples.
 
     A span is a stretch of one row of samples. Box `k` has those from `start[k]` to `start[k + 1]`,
     by rising row. A sample counts as 0 if it is in no span, or more than `margin` outside the

@@ -72,6 +72,10 @@ def roi_perspective_transform(
 ) -> Rectified:
     """Straighten quadrilaterals, such as lines of text, into rectangles.
 
+    The first corner becomes the crop's top-left one. `cv2.boxPoints` may start at any corner,
+    which turns the crop: for text within 45 degrees of level, reorder its result with
+    `np.roll(corners, -corners.sum(axis=1).argmin(), axis=0)`.
+
     Parameters
     ----------
     x : array

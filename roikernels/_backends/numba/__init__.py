@@ -1,1 +1,5 @@
-"""x"""
+"""The engines' inner loops, compiled by Numba around explicit vectors.
+
+Kernels allocate nothing and take flat arrays with steps in elements. Each computes a range of
+work items whose outputs are disjoint, so that the number of threads cannot change a result.
+"""

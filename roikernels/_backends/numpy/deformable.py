@@ -71,13 +71,10 @@ def _pieces(
     offsets = offsets.reshape(len(offsets), classes, 2, 1, -1)
     ticks = np.arange(samples, dtype=dtype).reshape(-1, 1, 1, 1, 1)
 
-    # Slack for rounding, which grows with the coordinates.
-    reach = frames.step * (samples - 1) + 2**-9 + max(x.shape[2:]) * 2**-21 * (samples > 1)
-    windows = np.fmin(np.ceil(reach) + 2, 2 * samples).astype(np.int64)
-    keys = (windows[:, 0] << 32) + windows[:, 1]
+    keys = (frames.window[:, 0] << 32) + frames.window[:, 1]
     order = keys.argsort(kind="stable")
     for run in equal_runs(keys[order]):
-        alike, window = order[run], windows[order[run.start]].tolist()
+        alike, window = order[run], frames.window[order[run.start]].tolist()
         each = number.shape[1] * max(window[0] * window[1], samples * max(window) // 2)
         for box, channels in _blocks(alike, classes, per_class, each):
             axes = []

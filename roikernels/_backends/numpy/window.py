@@ -112,11 +112,11 @@ def _winners(x: HostArray, best: HostArray, dimension: int, axis: WindowAxis) ->
     return cell + _first_cells(x, dimension, axis)
 
 
-def _scales(window: Window, dtype: DType) -> HostArray:
-    scales = np.ones((), dtype)
+def _counts(window: Window, dtype: DType) -> HostArray:
+    counts = np.ones((), dtype)
     for axis in window.axes:
-        scales = np.multiply.outer(scales, (1 / divisors(axis, window.count_padding)).astype(dtype))
-    return scales
+        counts = np.multiply.outer(counts, divisors(axis, window.count_padding).astype(dtype))
+    return counts
 
 
 def forward(
@@ -125,13 +125,13 @@ def forward(
     axes = list(enumerate(window.axes, 2))
     if not window.maximum:
         dtype = FLOAT64 if sum(map(most_taps, window.axes)) > LONG_SUM else sum_type(x.dtype)
-        scales = _scales(window, dtype)
+        counts = _counts(window, dtype)
     for block in _blocks(x, channels_last):
         values = x[block]
         if not window.maximum:
             for dimension, axis in axes:
                 values = _sum(values, dimension, axis, dtype)
-            values *= scales
+            values /= counts
         elif indices is None:
             for dimension, axis in axes:
                 values = _maximum(values, dimension, axis)
@@ -168,10 +168,10 @@ def backward(
     channels_last: bool,
 ) -> None:
     if indices is None:
-        scales = _scales(window, grad_x.dtype)
+        counts = _counts(window, grad_x.dtype)
         for block in _blocks(grad_x, channels_last):
             values = grad[block].astype(grad_x.dtype)
-            values *= scales
+            values /= counts
             for dimension, axis in reversed(list(enumerate(window.axes, 2))):
                 values = _spread(values, dimension, axis)
             grad_x[block] = values

@@ -1,0 +1,169 @@
+"""The loop around every RoI engine that reads the features, whatever it does with a box.
+
+Channels-last features are read in place. Channels-first ones are transposed, a block of channels
+at a time and only where boxes lie, into a ring of rows that stays in cache as the boxes move down
+the map. If that would move more than the boxes read, lanes are fetched one by one instead.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roikernels._backends.numba.copying import transpose
+from roikernels._backends.numba.jit import inline, kernel
+from roikernels._backends.numba.memory import BLOCK, flat
+from roikernels._backends.numba.slabs import (
+    BOTTOM,
+    LEFT,
+    READS,
+    RIGHT,
+    TOP,
+    Crop,
+    Crops,
+    Maps,
+    Slab,
+    crop_of,
+    crops_of,
+    extents_of,
+    lanes_for,
+    maps_of,
+    slab_of,
+)
+from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, zeros
+from roikernels._backends.threads import run_shared
+from roikernels._device import DType, HostArray
+from roikernels._geometry.batches import Batch
+
+_STRETCH = 32  # pixels of a row that are transposed together, where boxes are sparse
+_WANTED_ITEMS = 64
+_STAGING_COST = 0.3  # of transposing an element, against fetching it alone
+
+
+class Plan(NamedTuple):
+    """An item is a run of boxes on one image, a group, and `span` channels."""
+
+    runs: HostArray
+    image: HostArray
+    extents: HostArray
+    span: int
+    ring_rows: int  # a power of two; 0 reads in place
+    stretch: int
+    writes_crops: bool
+
+
+def visit_box(
+    geometry: Any, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, notes: HostArray
+) -> None:
+    """What an engine does with one box. `part` numbers the group and span; `notes` is scratch."""
+    raise NotImplementedError
+
+
+@inline
+def _stage(
+    x: Maps, source: Slab, plan: Plan, k: int, ring: HostArray, held: HostArray, lanes: int
+) -> Slab:
+    """Bring a box's pixels into the ring. `held` says which row each stretch of it holds."""
+    extent, mask = plan.extents[k], plan.ring_rows - 1
+    first, stop = extent[LEFT] // plan.stretch, -(-extent[RIGHT] // plan.stretch)
+    for y in range(extent[TOP], extent[BOTTOM]):
+        for stretch in range(first, stop):
+            if held[y & mask, stretch] != y:
+                held[y & mask, stretch] = y
+                right = min((stretch + 1) * plan.stretch, x.width)
+                left = max(min(stretch * plan.stretch, right - BLOCK), 0)
+                at, to = source.base + y * x.width + left, ((y & mask) * x.width + left) * lanes
+                transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, right - left)
+    return Slab(ring, np.int64(0), mask, x.width * lanes, lanes, np.int64(1), source.channels)
+
+
+@kernel
+def _gather(
+    first: int,
+    stop: int,
+    geometry: Any,
+    plan: Plan,
+    x: Maps,
+    crops: Crops,
+    lanes: Lanes,
+    ring: HostArray,
+    held: HostArray,
+    tile: HostArray,
+    notes: HostArray,
+) -> None:
+    spans, bins = -(-x.channels // plan.span), crops.rows * crops.columns
+    for item in range(first, stop):
+        run, part = item // (x.groups * spans), item % (x.groups * spans)
+        group, channel = part // spans, part % spans * plan.span
+        count = min(plan.span, x.channels - channel)
+        slab = source = slab_of(x, plan.image[plan.runs[run]], group, channel, count)
+        held[:] = -1
+        for k in range(plan.runs[run], plan.runs[run + 1]):
+            if plan.ring_rows:
+                slab = _stage(x, source, plan, k, ring, held, len(lanes))
+            crop = crop_of(crops, x, k, group, channel, tile, len(lanes))
+            planes = (crops.box[k] * x.channels + channel) * bins
+            if not crops.channels_last and not plan.writes_crops:
+                transpose(crops.data, planes, bins, tile, np.int64(0), len(lanes), count, bins)
+            visit_box(geometry, k, part, slab, crop, zeros(lanes), notes)
+            if not crops.channels_last and plan.writes_crops:
+                transpose(tile, np.int64(0), len(lanes), crops.data, planes, bins, bins, count)
+
+
+class Gathering:
+    """The plan for one batch. Crops of a position-sensitive operator must be channels-last."""
+
+    def __init__(
+        self, geometry: Any, batch: Batch[Any], x: HostArray, crops: HostArray, dtype: DType
+    ) -> None:
+        self.maps, self.crops = maps_of(x, crops.shape[1]), crops_of(crops, batch.box)
+        self.image, self.extents = batch.image, extents_of(geometry, len(batch.box))
+        maps, extents = self.maps, self.extents
+        self.edges = np.flatnonzero(np.diff(batch.image, prepend=-1, append=-1))
+        self.reads = float(extents[:, READS].sum())
+        self.lanes = lanes_for(dtype, maps.channels)
+        self.ring_rows, self.stretch = 0, maps.width
+        if maps.per_channel > 1:
+            heights = extents[:, BOTTOM] - extents[:, TOP]
+            covered = float(heights @ (extents[:, RIGHT] - extents[:, LEFT] + _STRETCH))
+            whole = (len(self.edges) - 1) * maps.height * maps.width
+            is_worth = self.reads / maps.groups > _STAGING_COST * min(covered, whole)
+            if is_worth and maps.per_pixel == 1 and maps.channels > 4:
+                self.ring_rows = 1 << max(int(heights.max()) - 1, 0).bit_length()
+                self.stretch = maps.width if covered > whole else _STRETCH
+            else:
+                self.lanes = lanes_of(dtype, 4)
+        is_direct = maps.per_channel == 1 and self.crops.channels_last
+        self.span = maps.channels if is_direct else len(self.lanes)
+        self.parts = maps.groups * -(-maps.channels // self.span)
+
+    def run(self, geometry: Any, writes_crops: bool = True, notes: Any = (0, np.int8)) -> None:
+        """Visit every box. `notes` is the shape and type of each thread's scratch."""
+        maps, crops, lanes = self.maps, self.crops, len(self.lanes)
+        # A run that is split transposes some rows twice, so do that only to feed the threads.
+        wanted = _WANTED_ITEMS // (8 if self.ring_rows else 1)
+        length = -(-len(self.image) // -(-wanted // self.parts))
+        runs = np.union1d(self.edges, np.arange(0, len(self.image), length))
+        plan = Plan(
+            runs, self.image, self.extents, self.span, self.ring_rows, self.stretch, writes_crops
+        )
+        rows = min(self.ring_rows, maps.height)
+        ring_size = rows * maps.width * lanes
+        tile_size = 0 if crops.channels_last else crops.rows * crops.columns * lanes
+
+        def scratch() -> tuple[HostArray, ...]:
+            held = np.empty((rows, -(-maps.width // self.stretch)), np.int64)
+            ring, tile = np.empty(ring_size, maps.data.dtype), np.empty(tile_size, crops.data.dtype)
+            return flat(ring), held, flat(tile), np.zeros(*notes)
+
+        run_shared(
+            _gather,
+            (len(runs) - 1) * self.parts,
+            (self.reads / 4 + len(self.image) * crops.rows * crops.columns) * max(maps.channels, 8),
+            geometry,
+            plan,
+            maps,
+            crops,
+            self.lanes,
+            scratch=scratch,
+            most_threads=(maps.data.size + crops.data.size + 2**22) // (ring_size + tile_size + 1),
+        )

@@ -1,0 +1,238 @@
+"""The gradient of window pooling.
+
+A mean's is gathered, so that each cell is written once, unless the windows are too irregular for
+lanes along a row. `shares` holds the reciprocal of each window's count along each axis.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from roikernels._backends.numba.jit import inline, kernel
+from roikernels._backends.numba.memory import fetch, flat, get, scalar, store
+from roikernels._backends.numba.slabs import clear, lanes_for
+from roikernels._backends.numba.vectors import (
+    Lanes,
+    cast,
+    doubled,
+    fma,
+    lane_numbers,
+    lanes_of,
+    where,
+    zeros,
+)
+from roikernels._backends.numba.window_rows import (
+    Axes,
+    Rows,
+    is_whole,
+    item_of,
+    rows_of,
+    taps_on_input,
+    three_axes,
+    windows_over,
+)
+from roikernels._backends.threads import get_num_threads, run_shared
+from roikernels._device import HostArray
+from roikernels._geometry.windows import divisors, most_overlap
+from roikernels._operators import Window, WindowAxis
+
+Shares = tuple[HostArray, HostArray, HostArray]
+
+
+@inline
+def _taps(axis: WindowAxis, window: int, cell: int) -> bool:
+    """Whether a window whose span covers a cell has a tap on it."""
+    return axis.dilation == 1 or (cell + axis.before - window * axis.stride) % axis.dilation == 0
+
+
+@kernel
+def _across_channels(
+    first: int,
+    stop: int,
+    plan: Rows,
+    axes: Axes,
+    grad: HostArray,
+    grad_x: HostArray,
+    shares: Shares,
+    lanes: Lanes,
+) -> None:
+    deep, tall, wide = axes
+    zero, channels = zeros(lanes), plan.channels
+    for item in range(first, stop):
+        volume, d, top, bottom, left, right, end = item_of(plan, item)
+        d0, slices = windows_over(deep, d)
+        for h in range(top, bottom):
+            h0, rows = windows_over(tall, h)
+            for w in range(left, right):
+                w0, columns = windows_over(wide, w)
+                to = (((volume * plan.depth + d) * plan.height + h) * plan.width + w) * channels
+                for c in range(0, channels, len(lanes)):
+                    total = zero
+                    for od in range(d0, d0 + slices):
+                        for oh in range(h0, h0 + rows):
+                            if not (_taps(deep, od, d) and _taps(tall, oh, h)):
+                                continue
+                            row = ((volume * deep.outputs + od) * tall.outputs + oh) * wide.outputs
+                            share = get(shares[0], od) * get(shares[1], oh)
+                            for ow in range(w0, w0 + columns):
+                                if _taps(wide, ow, w):
+                                    value = fetch(grad, (row + ow) * channels + c, 1, zero)
+                                    total = fma(value, share * get(shares[2], ow), total)
+                    store(grad_x, to + c, total, end - to - c)
+
+
+@kernel
+def _across_cells(
+    first: int,
+    stop: int,
+    plan: Rows,
+    axes: Axes,
+    grad: HostArray,
+    grad_x: HostArray,
+    shares: Shares,
+    lanes: Lanes,
+    stride: Lanes,
+) -> None:
+    """The length of `stride` is that along the rows, 1 or 2."""
+    deep, tall, wide = axes
+    zero, shift = zeros(lanes), len(stride) - 1
+    numbers = lane_numbers(zero, np.int32)
+    for item in range(first, stop):
+        volume, d, top, bottom, left, right, end = item_of(plan, item)
+        d0, slices = windows_over(deep, d)
+        for h in range(top, bottom):
+            h0, rows = windows_over(tall, h)
+            for w in range(left, right, len(lanes)):
+                total = zero
+                for tap in range(wide.kernel):
+                    reach = (
+                        w + wide.before - tap * wide.dilation
+                    )  # the first lane's window * stride
+                    ow, line = (reach + shift) >> shift, zero
+                    for od in range(d0, d0 + slices):
+                        for oh in range(h0, h0 + rows):
+                            if _taps(deep, od, d) and _taps(tall, oh, h):
+                                row = (
+                                    (volume * deep.outputs + od) * tall.outputs + oh
+                                ) * wide.outputs
+                                share = get(shares[0], od) * get(shares[1], oh)
+                                line = fma(fetch(grad, row + ow, 1, zero), share, line)
+                    line = line * fetch(shares[2], ow + len(lanes), 1, zero)
+                    reaches = numbers + reach
+                    is_real = (reaches >= 0) & (reaches < wide.outputs << shift)
+                    if shift:
+                        line, is_real = doubled(line), is_real & ((reaches & 1) == 0)
+                    total += where(is_real, line, zero)
+                to = ((volume * plan.depth + d) * plan.height + h) * plan.width + w
+                store(grad_x, to, total, end - to)
+
+
+@kernel
+def _along_window(
+    first: int,
+    stop: int,
+    axes: Axes,
+    grad: HostArray,
+    grad_x: HostArray,
+    shares: Shares,
+    lanes: Lanes,
+) -> None:
+    """Scatter each window in turn. An item is a volume."""
+    deep, tall, wide = axes
+    zero, cells = zeros(lanes), deep.length * tall.length * wide.length
+    at = first * deep.outputs * tall.outputs * wide.outputs
+    for volume in range(first, stop):
+        clear(grad_x, volume * cells, (volume + 1) * cells, zero)
+        for od in range(deep.outputs):
+            d0, slices = taps_on_input(deep, od)
+            for oh in range(tall.outputs):
+                h0, rows = taps_on_input(tall, oh)
+                for ow in range(wide.outputs):
+                    w0, columns = taps_on_input(wide, ow)
+                    share = get(shares[0], od) * get(shares[1], oh) * get(shares[2], ow)
+                    value, at = scalar(grad, at) * share, at + 1
+                    for d in range(d0, d0 + slices * deep.dilation, deep.dilation):
+                        for h in range(h0, h0 + rows * tall.dilation, tall.dilation):
+                            row = volume * cells + (d * tall.length + h) * wide.length + w0
+                            step = len(lanes) if wide.dilation == 1 else 1
+                            for done in range(0, columns, step):
+                                to, count = row + done * wide.dilation, min(step, columns - done)
+                                store(grad_x, to, fetch(grad_x, to, 1, zero) + value, count)
+
+
+@kernel
+def _fill_volumes(
+    first: int, stop: int, grad: HostArray, grad_x: HostArray, cells: int, lanes: Lanes
+) -> None:
+    """Global pooling."""
+    for volume in range(first, stop):
+        value = cast(scalar(grad, volume) / cells, zeros(lanes))
+        for to in range(volume * cells, (volume + 1) * cells, len(lanes)):
+            store(grad_x, to, value, stop * cells - to)
+
+
+@kernel
+def _scatter(
+    first: int,
+    stop: int,
+    grad: HostArray,
+    indices: HostArray,
+    grad_x: HostArray,
+    sizes: tuple[int, int, int, int],
+    lanes: Lanes,
+) -> None:
+    """A maximum's gradient. An item is `span` channels of a volume."""
+    outputs, cells, channels, span = sizes
+    spans = -(-channels // span)
+    for item in range(first, stop):
+        volume, low = item // spans, item % spans * span
+        base, high = volume * cells * channels, min(low + span, channels)
+        if spans == 1:
+            clear(grad_x, base, base + cells * channels, zeros(lanes))
+        else:
+            for at in range(base, base + cells * channels, channels):
+                clear(grad_x, at + low, at + high, zeros(lanes))
+        if channels == 1:
+            for at in range(volume * outputs, (volume + 1) * outputs):
+                grad_x[np.uint64(base + get(indices, at))] += scalar(grad, at)
+            continue
+        for at in range(volume * outputs * channels, (volume + 1) * outputs * channels, channels):
+            for c in range(low, high):
+                grad_x[np.uint64(base + get(indices, at + c) * channels + c)] += scalar(
+                    grad, at + c
+                )
+
+
+def backward(
+    window: Window,
+    grad: HostArray,
+    indices: HostArray | None,
+    grad_x: HostArray,
+    channels_last: bool,
+) -> None:
+    channels, cells = grad.shape[1] if channels_last else 1, math.prod(grad_x.shape[2:])
+    volumes, dtype = grad_x.size // (cells * channels), grad_x.dtype
+    if indices is not None:
+        spans = -(-get_num_threads() // volumes) if channels > 16 else 1
+        span = min(-(-channels // (16 * spans)) * 16, channels)  # whole cache lines
+        sizes = math.prod(grad.shape[2:]), cells, channels, span
+        arrays = flat(grad), flat(indices), grad_x.ravel("K")
+        items, work = volumes * -(-channels // span), grad_x.size + 8 * grad.size
+        return run_shared(_scatter, items, work, *arrays, sizes, lanes_of(dtype, 16))
+
+    axes = three_axes(window.axes)
+    wide, lanes = axes[2], lanes_for(dtype, channels if channels_last else axes[2].length)
+    shares = [(1 / divisors(axis, window.count_padding)).astype(dtype) for axis in axes]
+    work = grad_x.size * (math.prod(map(most_overlap, axes)) / 4 + 1) + grad.size
+    plan = rows_of(grad_x.size, [axis.length for axis in axes], channels)
+    both: tuple[Any, ...] = flat(grad), flat(grad_x)
+    if channels_last:
+        return run_shared(_across_channels, plan.items, work, plan, axes, *both, (*shares,), lanes)
+    if all(map(is_whole, axes)):
+        return run_shared(_fill_volumes, volumes, work, *both, cells, lanes_of(dtype, 8))
+    if 0 < wide.kernel <= 32 and wide.stride <= 2 and wide.length < 2**29:
+        shares[2] = np.pad(shares[2], len(lanes))  # lanes overhang both ends of a row
+        sizes = (*shares,), lanes, (0,) * wide.stride  # type: ignore[assignment]
+        return run_shared(_across_cells, plan.items, work, plan, axes, *both, *sizes)
+    return run_shared(_along_window, volumes, work, axes, *both, (*shares,), lanes_of(dtype, 8))

@@ -1,0 +1,81 @@
+"""What the window kernels share: three spatial axes, and rows as items of work."""
+
+import math
+from typing import NamedTuple
+
+from roikernels._backends.numba.jit import inline
+from roikernels._geometry import windows
+from roikernels._operators import WindowAxis
+
+taps_on_input = inline(windows.taps_on_input)
+windows_over = inline(windows.windows_over)
+
+Axes = tuple[WindowAxis, WindowAxis, WindowAxis]
+_UNIT = WindowAxis(1, 1, 1)
+_ITEM_ELEMENTS = 2**14
+
+
+def is_whole(axis: WindowAxis) -> bool:
+    """Whether there is one window, which is the axis itself."""
+    return (axis.kernel, axis.before, axis.after) == (axis.length, 0, 0) and axis.dilation == 1
+
+
+def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
+    """Fold trailing whole axes into longer rows, then pad to three axes."""
+    *outer, last = axes
+    while outer and is_whole(last):
+        n, outputs, kernel, stride, before, after, dilation = outer[-1]
+        if not kernel or dilation > 1:
+            break
+        outer.pop()
+        scaled = [size * last.length for size in (kernel, stride, before, after)]
+        last = WindowAxis(n * last.length, outputs, *scaled)
+    depth, height, width = (_UNIT, _UNIT, *outer, last)[-3:]
+    return depth, height, width
+
+
+class Rows(NamedTuple):
+    """A written array as (volumes, depth, height, width, channels), cut into items.
+
+    An item is `rows` whole rows of one slice, or `columns` of a single long row.
+    """
+
+    volumes: int
+    depth: int
+    height: int
+    width: int
+    channels: int
+    rows: int
+    columns: int
+
+    @property
+    def items(self) -> int:
+        blocks = -(-self.height // self.rows) * -(-self.width // self.columns)
+        return self.volumes * self.depth * blocks
+
+
+def rows_of(size: int, sides: list[int], channels: int) -> Rows:
+    depth, height, width = sides
+    rows = min(max(_ITEM_ELEMENTS // (width * channels), 1), height)
+    columns = min(max(_ITEM_ELEMENTS // channels, 1), width)
+    return Rows(
+        size // (math.prod(sides) * channels), depth, height, width, channels, rows, columns
+    )
+
+
+@inline
+def item_of(plan: Rows, item: int) -> tuple[int, int, int, int, int, int, int]:
+    """The volume, slice, top, bottom, left and right of an item, and where its memory ends."""
+    top, bottom, left, right = 0, plan.height, 0, plan.width
+    if plan.columns < plan.width:
+        item, block = divmod(item, -(-plan.width // plan.columns))
+        left = block * plan.columns
+        right = min(left + plan.columns, right)
+    if plan.rows < plan.height:
+        item, block = divmod(item, -(-plan.height // plan.rows))
+        top = block * plan.rows
+        bottom = min(top + plan.rows, bottom)
+    end = ((item * plan.height + bottom - 1) * plan.width + right) * plan.channels
+    if plan.depth == 1:
+        return item, 0, top, bottom, left, right, end
+    return item // plan.depth, item % plan.depth, top, bottom, left, right, end
