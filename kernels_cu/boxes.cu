@@ -33,6 +33,7 @@ struct Part {
 struct NormaliseParams {
   REAL* numbers;  // (K, NUMBERS)
   int32* places;  // (K, 2)
+  int32* spans;   // (N, 2), zeros at first; or null
   Column image_index;
   Column boxes_per_image;
   Column levels;
@@ -45,6 +46,7 @@ struct NormaliseParams {
   int32 first_part;
   int32 part_count;
   int32 end_box;
+  int32 box_count;  // over all launches
   Part parts[MAX_PARTS];
 };
 
@@ -74,6 +76,15 @@ DEVICE int32 counted_image(const Column& counts, int32 images, int32 box) {
     if (image < 0 && box < given) image = int32(first + ended);
   }
   return image;
+}
+
+// Widens the image's span to hold box `k`. The whole warp calls it, with boxes that ascend.
+DEVICE void widen_span(const NormaliseParams& p, int32 image, int32 k) {
+  const int lane = threadIdx.x % WARP;
+  const bool opens = __shfl_up_sync(ALL_LANES, image, 1) != image || lane == 0;
+  const bool closes = __shfl_down_sync(ALL_LANES, image, 1) != image || lane == WARP - 1;
+  if (image >= 0 && opens) atomicMax(p.spans + 2 * int64(image), p.box_count - k);
+  if (image >= 0 && closes) atomicMax(p.spans + 2 * int64(image) + 1, k + 1);
 }
 
 // The coarsest of this launch's levels on which the box is large enough, else 0.
@@ -123,6 +134,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise_boxes(const Norm
     } else if (p.boxes_per_image.first) {
       image = counted_image(p.boxes_per_image, p.images, k);
     }
+
+    if (p.spans) widen_span(p, image, k);
 
     const int32 level =
         p.levels.first ? index_below(p.levels.at(k), p.level_count) : level_by_size(p, box);

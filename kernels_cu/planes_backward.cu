@@ -165,9 +165,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     for (int at = lane * PER_VECTOR<Real>; at < ARRAYS * p.pitch; at += WARP * PER_VECTOR<Real>) {
       store_pack(sums_of(warp) + at, Pack<Real, PER_VECTOR<Real>>{});
     }
+    __syncwarp();
     const Readers readers = planes.readers_of(first_channel + lesser(warp, count - 1));
-    for (int32 cursor = 0; cursor < planes.boxes.count;) {
-      const int found = queue.fill(cursor, planes.boxes.count, touches);
+    const BoxSpan span = planes.boxes.span(image);
+    for (int32 cursor = span.first; cursor < span.end;) {
+      const int found = queue.fill(cursor, span.end, touches);
       if (warp < count) add_boxes(p, tile, readers, queue.boxes, found);
     }
 

@@ -32,7 +32,7 @@ def dense_form(boxes, count, operator=UPRIGHT, images=3, setting="usual"):
     memory, places_at = dense.memory.owner, dense.fields.places - dense.fields.numbers
     per_box = {Align: 4, Rotated: 5, Perspective: 8}[type(operator)]
     numbers = memory[: 4 * count * per_box].view(np.float32).reshape(count, per_box)
-    return numbers, *memory[places_at:].view(np.int32).reshape(count, 2).T
+    return numbers, *memory[places_at:][: 8 * count].view(np.int32).reshape(count, 2).T
 
 
 def normalised(*parts, column=False, index=None, counts=None, levels=None, **options):
@@ -108,6 +108,21 @@ def test_host_boxes_take_the_same_form():
     rows, image = np.arange(15, dtype=np.float32).reshape(3, 5), np.array([2, 0, 1])
     uploaded = dense_form(HostBoxes(rows, image, None), 3, ROTATED)
     assert_same_bits(uploaded, normalised(rows, index=image, operator=ROTATED))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_many_boxes_get_a_span_for_each_image(on_gpu):
+    image = np.repeat([4, 0, 2, 0], [31, 1, 1000, 2])
+    rows = np.ones((len(image), 4), np.float32)
+    boxes = HostBoxes(rows, image, None)
+    if on_gpu:
+        boxes = DeviceBoxes([on_device(rows)], False, on_device(image), None, None)
+    job = RoiJob(UPRIGHT, boxes, len(image), None, ((5, 1, 4, 4),), FLOAT32, False)
+    with emulated():
+        fields, memory = normalise_boxes(RUNTIME, job)
+    spans = memory.owner[fields.spans - fields.numbers :].view(np.int32).reshape(5, 2).tolist()
+    spans = [range(len(image) - before, end) for before, end in spans]
+    assert spans == [range(31, 1034), range(0), range(32, 1032), range(0), range(31)]
 
 
 def check(call, layout="dense", setting="usual", wrt=None):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roikernels._backends.cuda import limits
+from roikernels._backends.cuda import copying, limits
+from roikernels._backends.cuda import tuning_roi as tuning
 from roikernels._backends.cuda.launching import c_type, ceil_div, grid_for, type_code
 from roikernels._backends.cuda.limits import Limits
 from roikernels._backends.interface import DeviceBoxes, HostBoxes, RoiJob
@@ -27,6 +28,7 @@ class BoxList(ctypes.Structure):
         ("numbers", ctypes.c_void_p),
         ("places", ctypes.c_void_p),
         ("count", ctypes.c_int32),
+        ("spans", ctypes.c_void_p),
     )
 
 
@@ -49,6 +51,7 @@ class NormaliseParams(ctypes.Structure):
     _fields_ = (
         ("numbers", ctypes.c_void_p),
         ("places", ctypes.c_void_p),
+        ("spans", ctypes.c_void_p),
         ("image_index", Column),
         ("boxes_per_image", Column),
         ("levels", Column),
@@ -61,6 +64,7 @@ class NormaliseParams(ctypes.Structure):
         ("first_part", ctypes.c_int32),
         ("part_count", ctypes.c_int32),
         ("end_box", ctypes.c_int32),
+        ("box_count", ctypes.c_int32),
         ("parts", Part * MAX_PARTS),
     )
 
@@ -85,13 +89,22 @@ def normalise_boxes(runtime: Runtime, job: RoiJob) -> DenseBoxes:
     numbers = numbers_per_box(job.operator)
     # The places follow the numbers, on a multiple of their own size.
     places_at = (count * numbers * job.geometry.itemsize + PLACE_BYTES - 1) & -PLACE_BYTES
-    size = places_at + count * PLACE_BYTES
+    spans_at = places_at + count * PLACE_BYTES
+    images = job.shapes[0][0]
+    least = 4 if limits.current.small_tiles else tuning.BOXES_SEARCHED_WHOLE
+    span_bytes = images * PLACE_BYTES if images > 1 and count > least else 0
     if isinstance(job.boxes, HostBoxes):
-        memory = _upload(runtime, job.boxes, places_at, size)
+        memory = _upload(runtime, job.boxes, places_at, spans_at, span_bytes)
     else:
-        memory = runtime.empty((size,), UINT8, (1,))
-        _convert(runtime, job, job.boxes, memory.pointer, memory.pointer + places_at)
-    return DenseBoxes(BoxList(memory.pointer, memory.pointer + places_at, count), memory)
+        memory = runtime.empty((spans_at + span_bytes,), UINT8, (1,))
+    start = memory.pointer
+    fields = BoxList(start, start + places_at, count, start + spans_at if span_bytes else None)
+    if isinstance(job.boxes, DeviceBoxes):
+        if span_bytes:
+            spans = DeviceArray(start + spans_at, (span_bytes,), (1,), UINT8, runtime, None)
+            copying.zero(runtime, spans)
+        _convert(runtime, job, job.boxes, fields)
+    return DenseBoxes(fields, memory)
 
 
 def numbers_per_box(operator: RoiOperator) -> int:
@@ -99,14 +112,21 @@ def numbers_per_box(operator: RoiOperator) -> int:
     return 8 if kind is Perspective else 5 if kind is Rotated else 4
 
 
-def _upload(runtime: Runtime, boxes: HostBoxes, places_at: int, size: int) -> DeviceArray:
+def _upload(
+    runtime: Runtime, boxes: HostBoxes, places_at: int, spans_at: int, span_bytes: int
+) -> DeviceArray:
     coordinates = boxes.coordinates
-    packed = np.zeros(size, UINT8)
+    packed = np.zeros(spans_at + span_bytes, UINT8)
     np.ndarray(coordinates.shape, coordinates.dtype, packed)[...] = coordinates
     places = np.ndarray((len(coordinates), 2), np.int32, packed, places_at)
     places[:, 0] = boxes.image
     if boxes.level is not None:
         places[:, 1] = boxes.level
+    if span_bytes:
+        spans = packed[spans_at:].view(np.int32).reshape(-1, 2)
+        after = np.arange(1, len(places) + 1, dtype=np.int32)
+        np.maximum.at(spans[:, 0], boxes.image, after[::-1])
+        np.maximum.at(spans[:, 1], boxes.image, after)
     return runtime.upload(packed)
 
 
@@ -133,7 +153,7 @@ def _column(array: DeviceArray) -> Column:
     return Column(array.pointer, array.strides[0], type_code(array.dtype))
 
 
-def _convert(runtime: Runtime, job: RoiJob, boxes: DeviceBoxes, numbers: int, places: int) -> None:
+def _convert(runtime: Runtime, job: RoiJob, boxes: DeviceBoxes, dense: BoxList) -> None:
     per_box = numbers_per_box(job.operator)
     for template in plan_levels(job.operator, job.shapes[0][0]):
         end_box = 0
@@ -144,7 +164,8 @@ def _convert(runtime: Runtime, job: RoiJob, boxes: DeviceBoxes, numbers: int, pl
             end_box = _describe_parts(params, parts, first_box, boxes.has_image_column)
             if end_box == first_box:
                 continue
-            params.numbers, params.places = numbers, places
+            params.numbers, params.places, params.spans = dense.numbers, dense.places, dense.spans
+            params.box_count = job.box_count
             params.first_part, params.part_count, params.end_box = first_part, len(parts), end_box
             params.has_image_column = boxes.has_image_column
             if boxes.image_index is not None:

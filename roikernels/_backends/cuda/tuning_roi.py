@@ -4,6 +4,10 @@ The values come from counting bytes, instructions and registers for an H100, not
 are cached, so a sweep clears the cache of each `plan_*` function after changing one.
 """
 
+# A block tests this many boxes in one step. With more, each image's first and last box are noted,
+# so that the search of a large batch does not grow with the square of its size.
+BOXES_SEARCHED_WHOLE = 1024
+
 # Separable engine: the output and the boxes' gradient.
 
 # The taps of a bin along one axis that the table holds. With more, a warp sweeps the bin, and
