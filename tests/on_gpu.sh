@@ -48,19 +48,23 @@ step() {
   echo "$name: $verdict, $((SECONDS - began)) s" | tee -a "$folder/summary.txt"
 }
 
-step machine 15 summary.txt "$python" -c '
+step versions 25 summary.txt "$python" -c '
 import platform, cupy, torch, torchvision
 print("Python", platform.python_version())
 for module in cupy, torch, torchvision:
     print(module.__name__, module.__version__)'
-[[ ${REHEARSE:-} ]] ||
+if [[ -z ${REHEARSE:-} ]]; then
   step card 5 summary.txt nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv
+  # Otherwise every test would skip, and pass.
+  step "CuPy finds a GPU" 10 summary.txt "$python" -c 'import cupy; cupy.cuda.Device().synchronize()'
+fi
 
 # Compiling takes longer than running, so test files run side by side, and meanwhile the kernels
 # of the benchmarks and the sweep go into CuPy's cache. Nothing is timed until they have all ended.
-deadline=$((SECONDS + 140 * patience))
+deadline=$((160 * patience))
+cores=$(env -u OMP_NUM_THREADS nproc)
 side_by_side() {
-  while (($(jobs -pr | wc -l) >= $(nproc --all))); do wait -n; done
+  while (($(jobs -pr | wc -l) >= (cores < 16 ? cores : 16))); do wait -n; done
   local left=$(((deadline - SECONDS) / patience))
   if ((left > 0)); then
     OMP_NUM_THREADS=1 step "$1" "$left" tests.log "${@:2}" &

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 
@@ -33,11 +32,8 @@ class CupySide:
         self.cuda = import_module("cupy").cuda
         self.stream = self.cuda.Stream(non_blocking=True)
 
-    @contextmanager
     def active(self):
-        # A pool of its own, so that nothing else is given memory that a graph writes.
-        with self.stream, self.cuda.using_allocator(self.cuda.MemoryPool().malloc):
-            yield
+        return self.stream
 
     def wait(self):
         self.cuda.runtime.deviceSynchronize()
@@ -86,8 +82,9 @@ class TorchSide:
 
 def placed(side, data):
     """A new copy of `data` on the GPU."""
+    side.wait()  # uploads can go on another stream, into memory that was in use
     copy = data.map(side.upload)
-    side.wait()  # the last of an upload can still be under way, on another stream
+    side.wait()
     return copy
 
 
@@ -104,7 +101,10 @@ def host_seconds(side, calls):
 
 
 class Replay:
-    """A graph of calls that have run before. One round replays it, and waits."""
+    """A graph of calls that have run before. One round replays it, and waits.
+
+    The graph writes to workspaces that are back in the pool, so allocate nothing between rounds.
+    """
 
     def __init__(self, side, calls):
         self.side, self.repeats = side, 1

@@ -12,7 +12,7 @@ from tests.benchmarks.peers import TOLERANCE, assert_agree, peers_of
 from tests.benchmarks.workloads import Data
 
 pytestmark = pytest.mark.gpu
-cupy_side, torch_side = cache(CupySide), cache(TorchSide)
+torch_side = cache(TorchSide)  # PyTorch reuses memory only within one stream
 
 
 def contenders_of(case):
@@ -20,7 +20,7 @@ def contenders_of(case):
 
 
 def our_result(data, direction):
-    side = cupy_side()
+    side = CupySide()
     with side.active():
         return side.fetch(placed(side, data).call(direction)())
 
@@ -53,8 +53,10 @@ def check_peer(peer, case, side, call):
 )
 def test_gpu(benchmark, case, contender):
     peer = peers_of(case, "gpu").get(contender)
-    side = torch_side() if peer else cupy_side()
+    side = torch_side() if peer else CupySide()
     call_of = peer.call if peer else {"ours": Data.call, "flat": flat.call_of}[contender]
+    pytest.importorskip("cupy").get_default_memory_pool().free_all_blocks()  # PyTorch needs room
+    want = expected(case)
     with side.active():
         sets = [placed(side, case.data(REHEARSAL)) for _ in range(gpu_timing.set_count(case))]
         calls = [call_of(data, case.direction) for data in sets]
@@ -64,7 +66,7 @@ def test_gpu(benchmark, case, contender):
         host = gpu_timing.host_seconds(side, calls)
         replay = Replay(side, calls)
         if not peer:  # what the graph wrote, against a plain call of ours, which each peer checks
-            assert_agree(side.fetch(replay.results[-1]), expected(case), TOLERANCE[case.dtype])
+            assert_agree(side.fetch(replay.results[-1]), want, TOLERANCE[case.dtype])
         benchmark.pedantic(replay.round, rounds=gpu_timing.ROUNDS)
     if benchmark.disabled:
         return

@@ -91,7 +91,7 @@ def _sampler(x, matrices, size, projective):
         grid = points @ matrices
         grid = grid[..., :2] / grid[..., 2:] if projective else grid
         source = x if x.is_floating_point() else x.float()
-        if images == 1 and not x.requires_grad:  # the CPU kernel shares out only the batch
+        if images == 1 and x.is_cpu and not x.requires_grad:  # threads share out only the batch
             source = source.expand(len(matrices), channels, height, width)
         grid = grid.view(len(source), -1, size[1], 2).to(source.dtype)
         return functional.grid_sample(source, grid, align_corners=True)
