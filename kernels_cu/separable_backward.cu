@@ -156,8 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     __syncthreads();
     const auto touches = [&](int32 k) { return tile.may_touch(p.boxes, k); };
     Strip strip;
-    const int32 group = tile.first_group + strip.lane;
-    const bool has_channels = group < pooling.channels / WIDTH;
+
     int unabsorbed = 0;  // chunks
     bool has_totals = false;
 
@@ -177,8 +176,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
             batch.tabulate(p, tile, hits, boxes, first_chunk, count, thread);
           }
           __syncthreads();
+          const int32 group = tile.first_group + strip.lane;
 #pragma unroll 1
-          for (int slot = 0; slot < count && has_channels; ++slot) {
+          for (int slot = 0; slot < count && group < pooling.channels / WIDTH; ++slot) {
             batch.add_to(strip, slot, group, pooling);
           }
           if ((unabsorbed += count) >= CHUNKS_PER_TOTAL) {
@@ -194,7 +194,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const Layout layout{pooling.channels, Offset(level.height) * level.width};
     RESULT* image = layout.find(p.maps[tile.level], tile.place.image);
     if constexpr (CHANNELS_LAST) {
-      if (has_channels) totals.write_strip(strip, has_totals, image, layout, tile, level.width);
+      if (tile.first_group + strip.lane < pooling.channels / WIDTH) {
+        totals.write_strip(strip, has_totals, image, layout, tile, level.width);
+      }
     } else {
       totals.absorb(strip, has_totals);
       __syncthreads();

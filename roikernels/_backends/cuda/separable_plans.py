@@ -27,6 +27,7 @@ from roikernels._backends.cuda.upright import (
     whole,
 )
 from roikernels._device import DType, Kernel, Launch, Shape
+from roikernels._operators import Precise
 
 # As in the kernels.
 MAX_LEVELS = 8
@@ -268,6 +269,7 @@ def plan_backward(
     strip = min(tuning.STRIP_SUMS // width, 8)
     tile = tiling_of(problem, width, strip, limits)
     threads = tile.lanes * tile.height * tile.width // strip
+    is_precise = isinstance(problem.operator, Precise)
     sum_bytes = problem.geometry.itemsize
     chunk_bytes = CHUNK * (tile.height + tile.width + QUAD) * sum_bytes
     images, channels = problem.shapes[0][:2]
@@ -285,7 +287,7 @@ def plan_backward(
             problem, min(tuning.BACKWARD_RESIDENT_THREADS // threads, 16)
         ),
         BATCH=min(tuning.BATCH_BYTES // chunk_bytes, threads // (2 * CHUNK)),
-        LOADS=tuning.BACKWARD_LOADS,
+        LOADS=tuning.PRECISE_BACKWARD_LOADS if is_precise else tuning.BACKWARD_LOADS,
         QUEUE=40 if limits.small_tiles else tuning.BACKWARD_QUEUE,
         CHUNKS_PER_TOTAL=3 if limits.small_tiles else tuning.CHUNKS_PER_TOTAL,
     )
