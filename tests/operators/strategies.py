@@ -10,7 +10,7 @@ from .examples import as_kind, channel_groups, features
 
 one_of = st.sampled_from
 layouts = one_of(list(LAYOUTS.values()))
-generators = st.integers(0, 2**16).map(np.random.default_rng)
+generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 # Quarters hit every rounding tie and range limit exactly.
 near = st.integers(-12, 48).map(lambda n: n / 4) | st.floats(-4, 14, width=32)
@@ -19,8 +19,10 @@ wild = one_of([np.nan, np.inf, -np.inf, 2**24 + 2, 2**31, -(2**31), 2**63, 3e38,
 bad_positions = one_of([-1, 3, 0.5, np.nan, np.inf, 2**31, 2**32])
 
 
-def mostly(usual, rare, odds):
-    return st.integers(0, odds).flatmap(lambda n: rare if n == odds // 2 + 1 else usual)
+@st.composite
+def mostly(draw, usual, rare, odds):
+    """Hypothesis favours a few values of any range, so a generator rolls the die."""
+    return draw(rare if draw(generators).integers(odds + 1) == 0 else usual)
 
 
 def sizes(values, rank=2):
@@ -33,25 +35,44 @@ def maps(draw, shape, dtype):
     return draw(layouts)(x % 4 if dtype == "uint8" else x)
 
 
-@st.composite
-def batch_and_channels(draw):
-    empty = st.just(0)
-    return draw(mostly(st.integers(1, 3), empty, 15)), draw(mostly(one_of([1, 3, 4]), empty, 15))
+def counts(usual):
+    return mostly(usual, st.just(0), 20)
+
+
+def batch_and_channels():
+    return st.tuples(counts(one_of([2, 1, 3])), counts(one_of([4, 1, 3])))
 
 
 @st.composite
-def box_numbers(draw, name):
-    """One box in map pixels: sane, or with a far or wild number, or with its corners anywhere."""
-    corners = np.array([draw(mostly(near, far, 12)) for _ in range(4)], float).reshape(2, 2)
-    upright = (
-        np.sort(corners, axis=0) if draw(mostly(st.just(True), st.just(False), 5)) else corners
-    )
-    angle = draw(one_of([0, np.pi / 2, -np.pi, np.pi / 4]) | st.floats(-7, 7))
-    jitter = draw(generators).uniform(-1, 1, (4, 2)) * draw(one_of([0, 0.3, 0.9]))
-    numbers = as_kind(name, upright.reshape(1, 4), angle, jitter)[0]
-    if draw(mostly(st.just(False), st.just(True), 12)):
-        numbers[draw(st.integers(0, len(numbers) - 1))] = draw(wild | far)
-    return numbers
+def edited(draw, array, values, most):
+    """`array` with up to `most` of its elements replaced."""
+    array = array.astype(float)
+    if array.size:
+        places = st.integers(0, array.size - 1)
+        for place, value in draw(st.lists(st.tuples(places, values), max_size=most)):
+            array.flat[place] = value
+    return array
+
+
+@st.composite
+def positions(draw, count, limit):
+    """Image indices or levels."""
+    valid = draw(generators).integers(max(limit, 1), size=count)
+    return draw(mostly(st.just(valid), edited(valid, bad_positions, 2), 7))
+
+
+@st.composite
+def box_numbers(draw, name, count, size):
+    """Boxes in map pixels. They start around the map, and then some numbers go anywhere."""
+    rng = draw(generators)
+    corners = np.sort(rng.uniform(-0.3, 1.3, (count, 2, 2)), axis=1) * size[::-1]
+    if draw(st.booleans()):
+        corners = np.round(corners * 2) / 2
+    upright = draw(edited(corners.reshape(count, 4), near | far, 4))
+    angles = rng.choice([0, np.pi / 2, -np.pi, np.pi / 4, *rng.uniform(-7, 7, 4)], count)
+    jitter = rng.uniform(-1, 1, (count, 4, 2)) * draw(one_of([0.3, 0, 0.9]))
+    numbers = as_kind(name, upright, angles, jitter)
+    return draw(mostly(st.just(numbers), edited(numbers, wild | far, 2), 3))
 
 
 def roi_options(name):
@@ -94,35 +115,31 @@ def offsets(draw, count, channels):
 @st.composite
 def roi_calls(draw, name, dtype):
     options, (images, channels) = draw(roi_options(name)), draw(batch_and_channels())
-    scale, count = draw(one_of([1.0, 0.25, 0.3, 2.0, 2.0**-20])), draw(st.integers(0, 5))
+    scale, count = draw(one_of([1.0, 0.25, 0.3, 2.0, 2.0**-20])), draw(counts(one_of([4, 1, 6])))
+    channels_of_x = channels * channel_groups(name, options)
 
     def draw_map():
         size = draw(st.tuples(*[one_of([7, 1, 2, 10])] * 2))
-        return draw(maps((images, channels * channel_groups(name, options), *size), dtype))
+        return draw(maps((images, channels_of_x, *size), dtype))
 
-    def draw_positions(limit):
-        return [
-            draw(mostly(st.integers(0, max(limit - 1, 0)), bad_positions, 20)) for _ in range(count)
-        ]
-
-    length = as_kind(name, np.zeros((1, 4))).shape[1]
-    numbers = np.reshape([draw(box_numbers(name)) for _ in range(count)], (count, length))
-    numbers[:, : 4 if length == 5 else length] /= scale
-    options["boxes"] = draw(layouts)(np.column_stack([draw_positions(images), numbers]))
+    x = draw_map()
+    numbers = draw(box_numbers(name, count, x.shape[2:]))
+    numbers[:, : 4 if name == "roi_align_rotated" else None] /= scale
+    options["boxes"] = draw(layouts)(np.column_stack([draw(positions(count, images)), numbers]))
     if name == "multiscale_roi_align":
-        x = [draw_map() for _ in range(draw(st.integers(1, 3)))]
+        x = [x, *(draw_map() for _ in range(draw(one_of([2, 0, 1]))))]
         options["spatial_scales"] = [scale / 2**level for level in range(len(x))]
-        options["levels"] = np.array(draw_positions(len(x))) if draw(st.booleans()) else None
+        options["levels"] = draw(st.none() | positions(count, len(x)))
         return Call(name, x, options)
     if name == "deformable_psroi_pool":
         options["offsets"] = draw(mostly(offsets(count, channels), st.none(), 5))
-    return Call(name, draw_map(), options | {"spatial_scale": scale})
+    return Call(name, x, options | {"spatial_scale": scale})
 
 
 @st.composite
 def window_calls(draw, name, dtype):
     rank = draw(st.integers(1, 3))
-    size = draw(st.tuples(*[one_of([5, 1, 2, 8, 17][: 7 - rank * 2 + (rank > 1)])] * rank))
+    size = draw(st.tuples(*[one_of([5, 1, 2, 8, 17][: 6 - rank])] * rank))
     x = draw(maps((*draw(batch_and_channels()), *size), dtype))
     if dtype != "uint8":
         rng, share = draw(generators), draw(one_of([0, 0.05, 0.9]))
@@ -131,14 +148,14 @@ def window_calls(draw, name, dtype):
     if name.startswith("adaptive"):
         return Call(name, x, {"output_size": draw(sizes(one_of([1, 2, 3, 7]), rank))})
     step = mostly(st.integers(1, 3), one_of([9, 1000]), 12)
-    pad = mostly(st.integers(0, 1), one_of([2, 8]), 8)
+    kernel = tuple(draw(mostly(st.integers(1, min(n, 4)), one_of([5, 9]), 12)) for n in size)
+    pads = [mostly(st.integers(0, k - 1), one_of([2, 8]), 20) for k in kernel]
+    pairs = [st.tuples(pad, pad) for pad in pads]
     options = {
-        "kernel_size": draw(sizes(mostly(st.integers(1, 3), one_of([5, 9]), 5), rank)),
-        "stride": draw(st.none() | sizes(step, rank)),
-        "padding": draw(
-            one_of(["same", "VALID"]) | sizes(pad, rank) | st.tuples(*[st.tuples(pad, pad)] * rank)
-        ),
-        "dilation": draw(mostly(st.just(1), sizes(step, rank), 2)),
+        "kernel_size": kernel,
+        "stride": draw(sizes(step, rank) | st.none()),
+        "padding": draw(st.tuples(*pairs) | st.tuples(*pads) | one_of(["same", "VALID", 0])),
+        "dilation": draw(mostly(st.just(1), sizes(step, rank), 3)),
         "ceil_mode": draw(st.booleans()),
     }
     if name == "avg_pool":

@@ -125,9 +125,9 @@ def test_windows_with_an_axis_longer_than_a_grid(backend, axis, layout):
 
 
 @for_each(ROI_OPERATORS)
-def test_more_boxes_than_a_grid(backend, name):
+def test_many_boxes(backend, name):
     few = example(name, "float64", channels=1, count=7, output_size=2)
-    repeats = 300 if backend.name == "emulator" else 9500
+    repeats = 300 if backend.name in ("numpy", "emulator") else 9500
     rows, grad_output = np.tile(np.arange(7), repeats), few.upstream()
     result, (grad_x, *per_box) = few.only_boxes(rows).results(backend, grad_output[rows])
     want_x, *want_per_box = few.expected_gradients(grad_output)

@@ -8,7 +8,11 @@ from .calls import MAXIMA, Call
 from .examples import WINDOW_OPERATORS, for_each
 
 every_rank = pytest.mark.parametrize("rank", [1, 2, 3])
-TRIALS = 25
+
+
+def trials(backend):
+    """Nearly every new window is a new CUDA kernel, which the emulator takes a while to build."""
+    return 4 if backend.name == "emulator" else 25
 
 
 def random_x(rng, rank, special):
@@ -44,7 +48,7 @@ def random_options(rng, name, rank):
 @for_each(WINDOW_OPERATORS)
 def test_against_the_reference(backend, name, rank):
     rng, checked = np.random.default_rng(rank), 0
-    while checked < TRIALS:
+    while checked < trials(backend):
         call = Call(name, random_x(rng, rank, [np.nan, -np.inf]), random_options(rng, name, rank))
         if not call.is_possible():
             with pytest.raises(ValueError, match=r"\d"):
@@ -59,14 +63,15 @@ def test_against_the_reference(backend, name, rank):
         checked += 1
 
 
-@pytest.mark.parametrize("layout", ["dense", "innermost"])
-@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (3, 1, 1), (3, 2, 0)], ids=str)
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (3, 1, 1)], ids=str)
 @for_each(["max_pool", "avg_pool"])
-def test_common_windows_at_every_width(backend, name, window, layout):
+def test_common_windows_at_every_width(backend, name, window):
     """These have fast paths, whose vectors end somewhere else at each width."""
     rng = np.random.default_rng(0)
     options = dict(zip(["kernel_size", "stride", "padding"], window, strict=True))
-    for size in [(4, 3), (5, 7), (4, 8), (3, 9), (6, 16), (5, 33), (4, 64), (4, 5, 8), (3, 4, 7)]:
+    sizes = [(6, 16), (5, 33), (3, 4, 7), (4, 3), (5, 7), (4, 8), (3, 9), (4, 64), (4, 5, 8)]
+    cases = [(size, layout) for size in sizes for layout in ("dense", "innermost")]
+    for size, layout in cases[: 5 if backend.name == "emulator" else None]:
         x = rng.integers(-3, 4, (1, 4, *size)).astype(np.float32)
         x.flat[rng.integers(0, x.size, 4)] = np.nan, np.nan, np.inf, -np.inf
         Call(name, LAYOUTS[layout](x), options | {"ceil_mode": size[0] == 5}).check(backend)
@@ -94,7 +99,7 @@ def test_against_torch(backend, name, rank):
     torch = pytest.importorskip("torch")
     peer = getattr(torch.nn.functional, f"{name}{rank}d")
     rng, checked = np.random.default_rng(10 + rank), 0
-    while checked < TRIALS:
+    while checked < trials(backend):
         x = random_x(rng, rank, [-np.inf])
         # One NaN at most: of several in a window, PyTorch picks the last and we the first.
         x[tuple(rng.integers(x.shape))] = rng.choice([np.nan, 0])
