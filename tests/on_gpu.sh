@@ -25,7 +25,7 @@ pytest=("$python" -m pytest -m gpu -q --tb=short -p no:cacheprovider)
 sweep=("$python" -m tests.benchmarks.sweep)
 patience=1
 if [[ ${REHEARSE:-} ]]; then
-  pytest+=(-p tests.benchmarks.rehearsal)
+  pytest+=(-p tests.cuda.stub_driver -p tests.benchmarks.rehearsal)
   sweep+=(--rehearse --most 1 --only forward-nhwc-float32)
   patience=20
 fi

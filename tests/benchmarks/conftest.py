@@ -2,6 +2,8 @@ import pytest
 
 from tests.benchmarks.report import tables
 
+collect_ignore = ["chart.py", "torch_peers.py"]  # they import extras, and hold no doctests
+
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):

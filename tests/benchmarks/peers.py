@@ -86,10 +86,14 @@ def peers_of(case, device):
 def assert_agree(got, want, tolerance):
     """Compare two results, of NumPy arrays or tensors, wherever `got` is."""
     torch = import_module("torch")  # threaded, and quick with float16
+    errors, scales = [], []
     for a, b in zip(arrays_of(got), arrays_of(want), strict=True):
         a = torch.as_tensor(a).float()
         b = torch.as_tensor(b).to(a.device).float()
         assert a.shape == b.shape
-        error, scale = float(torch.sub(a, b).abs_().max()), float(b.max())
-        assert scale > 0
-        assert error <= tolerance * scale, f"the results differ by {error:.3g} in {scale:.3g}"
+        errors.append(float(torch.sub(a, b).abs_().max()))
+        scales.append(float(b.max()))
+    assert max(scales) > 0, "there is nothing to compare"
+    assert all(np.less_equal(errors, np.multiply(tolerance, scales))), (
+        f"off by {errors} in {scales}"
+    )

@@ -1,14 +1,14 @@
 """A pytest plugin that runs GPU tests and benchmarks without a GPU. Its times mean nothing.
 
-CuPy gets the stubbed driver, rows are shrunk, and PyTorch runs on the CPU under pretend graphs.
+Rows are shrunk, and PyTorch runs on the CPU under pretend graphs.
+
+    pytest -p tests.cuda.stub_driver -p tests.benchmarks.rehearsal -m gpu tests/benchmarks
 """
 
 from contextlib import nullcontext
 from unittest.mock import create_autospec, patch
 
 import pytest
-
-pytest_plugins = ["tests.cuda.stub_driver"]
 
 
 @pytest.fixture(autouse=True)

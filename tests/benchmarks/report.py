@@ -79,10 +79,10 @@ def cpu_table(records):
         alone = numpy.get(case)
         row["NumPy alone"] = duration(alone.seconds) if alone else _NOTHING
         row["Its ratio"] = _ratio(alone) if alone else _NOTHING
-        row["Its target"] = f"{case.numpy_target.value:g}"
+        row["Its target"] = f"{case.numpy_target.value:g}" if main[case].peer else _NOTHING
         row["Met too"] = _verdict(alone and alone.is_met)
     found = list(main.values())
-    title = f"CPU, float32: {found[0].info['contender']}, {found[0].info['threads']} threads"
+    title = f"CPU, float32, {found[0].info['contender']}, threads: {found[0].info['threads']}"
     return _section(title, rows, found)
 
 

@@ -24,15 +24,27 @@ from tests.cuda import stub_driver
 from tests.emulator.signature import pointers_of
 
 
+def neighbours(value):
+    """A number halved and doubled, or a tuple with that done to one item at a time."""
+    if type(value) is tuple:
+        return [
+            (*value[:i], other, *value[i + 1 :])
+            for i, item in enumerate(value)
+            for other in neighbours(item)
+        ]
+    if type(value) in (int, float):
+        return [other for other in (type(value)(value / 2), value * 2) if other]
+    return []
+
+
 def settings():
     """Every (module, constant, other value) to try."""
     for found in pkgutil.iter_modules(cuda.__path__):
         if found.name.startswith("tuning_"):
             module = import_module(f"{cuda.__name__}.{found.name}")
             for name, value in list(vars(module).items()):
-                if name.isupper() and type(value) in (int, float):
-                    half = type(value)(value / 2)
-                    yield from [(module, name, other) for other in (half, value * 2) if other]
+                if name.isupper():
+                    yield from [(module, name, other) for other in neighbours(value)]
 
 
 def forget_plans():
