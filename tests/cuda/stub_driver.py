@@ -197,7 +197,6 @@ _C_TYPES = {
     "unsigned int": ctypes.c_uint,
     "int": ctypes.c_int,
 }
-_callbacks = []
 
 
 def _replace(module, name, function):
@@ -206,8 +205,9 @@ def _replace(module, name, function):
     result, parameters = re.search(r'"(.+?) ?\((.*)\)"', repr(capsule)).groups()
     declared = itertools.takewhile(_C_TYPES.__contains__, parameters.split(", "))
     prototype = ctypes.PYFUNCTYPE(_C_TYPES[result], *[_C_TYPES[text] for text in declared])
-    _callbacks.append(prototype(function))
-    pointer = ctypes.cast(_callbacks[-1], ctypes.c_void_p)
+    callback = prototype(function)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # CuPy still calls it during shutdown
+    pointer = ctypes.cast(callback, ctypes.c_void_p)
     ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsule), pointer)
     setattr(module, name, function)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import roikernels
 from roikernels._device import Kernel, Launch
 from tests.backends import BACKENDS, from_cupy, require_emulator, to_cupy
-from tests.emulator import EmulatedRuntime, KernelError, holds_poison
+from tests.emulator import EmulatedRuntime, KernelError, emulate_cuda, holds_poison
 
 PLANTED = str(Path(__file__).with_name("planted.cu"))
 FIELDS = {
@@ -208,3 +209,14 @@ def test_collectives(run):
     ]
     results = run(launch_of("collectives"), x=X, size=11 * 64).reshape(11, 64)
     np.testing.assert_array_equal(results, np.broadcast_arrays(*expected))
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_half_precision_maxima_on_old_and_new_cards(arch):
+    """They are the kernels that branch on `__CUDA_ARCH__`."""
+    require_emulator()
+    x = np.float16([[[1, np.nan, np.nan, 2, -np.inf, -np.inf, 3, 4, 6, 5]]])
+    with emulate_cuda(arch=arch):
+        np.testing.assert_array_equal(
+            roikernels.max_pool(x, 2), [[[np.nan, np.nan, -np.inf, 4, 6]]]
+        )
