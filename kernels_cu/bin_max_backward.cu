@@ -90,8 +90,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     };
     for (int cell = lane; cell < CELLS; cell += WARP) cells[cell] = 0;
 
-    for (int32 cursor = 0; cursor < grid.boxes.count;) {
-      const int found = queue.fill(cursor, grid.boxes.count, reaches_tile);
+    const BoxSpan span = grid.boxes.span(tile.image);
+    for (int32 cursor = span.first; cursor < span.end;) {
+      const int found = queue.fill(cursor, span.end, reaches_tile);
       if (threadIdx.x < found) {
         const auto corners = grid.boxes.read<4>(queue.boxes[threadIdx.x]);
         rows[threadIdx.x] = bins_over(grid.down(corners), grid.bins_y, tile.top, bottom);

@@ -234,8 +234,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
              (bounds[3] >= tile.top);
     };
     Pack<Real, OWNED> sums = {}, settled = {};
-    for (int32 cursor = 0; cursor < p.warp.boxes.count;) {
-      const int found = queue.fill(cursor, p.warp.boxes.count, reaches_tile);
+    const BoxSpan span = p.warp.boxes.span(tile.image);
+    for (int32 cursor = span.first; cursor < span.end;) {
+      const int found = queue.fill(cursor, span.end, reaches_tile);
       if (found == 0) break;
       if (threadIdx.x < WARP) list_candidates(p.warp, tile, queue.boxes, found, list);
       __syncthreads();

@@ -27,7 +27,8 @@ def bfloat16() -> DType:
         import ml_dtypes
     except ImportError as error:
         raise ImportError("bfloat16 arrays need ml_dtypes: `pip install ml_dtypes`") from error
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 class _Exporter:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from roikernels._device import Shape
@@ -106,7 +107,7 @@ class Op:
 
 def _untraced(kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
     """Keep `torch.compile` out of NumPy code, without the seconds that importing it takes."""
-    hidden = torch._disable_dynamo(kernel)
+    hidden = _disable_dynamo(kernel)
     return lambda *arguments: (hidden if "torch._dynamo" in sys.modules else kernel)(*arguments)
 
 
@@ -124,7 +125,7 @@ class Node:
 
     def apply(self, tensors: Tensors) -> list[Tensor]:
         function = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
-        return list(function.apply(self, *tensors))  # type: ignore[no-untyped-call]
+        return list(function.apply(self, *tensors))
 
     def run(self, tensors: Tensors) -> tuple[Tensor, ...]:
         return tuple(self.op.run(tensors[: self.count], tensors[self.count :], self.options))

@@ -190,3 +190,17 @@ def test_a_nan_stays_near_the_samples_that_weigh_it():
     with emulated():
         assert np.isfinite(roikernels.roi_align_rotated(x, boxes, 2)).all()
         assert np.isfinite(roikernels.roi_align_rotated_backward(grad, x, boxes, 2)[..., :9]).all()
+
+
+@pytest.mark.parametrize("name", [QUADS, MAXIMA])
+def test_a_long_list_is_searched_image_by_image(name):
+    shape = (3, 9, 11, 35)
+    boxes = random_boxes(name, shape, 1100)
+    boxes[:, 0] = np.repeat([2, 0], 550)
+    rng = np.random.default_rng(3)
+    x, grad = rng.random(shape, np.float32), rng.random((1100, 9, 2, 2), np.float32)
+    backward = getattr(roikernels, f"{name}_backward")
+    with roikernels.cpu_backend("numpy"):
+        want = backward(grad, x, boxes, 2)
+    with emulated():
+        assert_close(backward(grad, x, on_device(boxes), 2), want)
