@@ -1,6 +1,7 @@
 """GPU memory as the rest of the package sees it, whichever framework owns it."""
 
 import ctypes
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,7 +28,7 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
 
 
-class Runtime(Protocol):
+class Runtime(Hashable, Protocol):
     """One device of one framework: its allocator and its current stream."""
 
     device: int

@@ -10,7 +10,7 @@ import roikernels
 _TOLERANCE = 1e-4
 
 
-def _calls() -> dict[str, tuple[list[Any], dict[str, Any], tuple[str, ...]]]:
+def sample_calls() -> dict[str, tuple[list[Any], dict[str, Any], tuple[str, ...]]]:
     """Each operator's arguments, its options and the gradients that it has."""
     random = np.random.default_rng(0)
     x, coarse, offsets = (
@@ -52,7 +52,7 @@ def _placed(value: Any, place: Callable[[Any], Any]) -> Any:
 
 def disagreements(place: Callable[[Any], Any]) -> tuple[int, list[str]]:
     """How many operators ran on arrays moved by `place`, and where they differ from NumPy."""
-    calls, faults = _calls(), []
+    calls, faults = sample_calls(), []
     for name, (arguments, options, wrt) in calls.items():
         forward, backward = getattr(roikernels, name), getattr(roikernels, f"{name}_backward")
         with roikernels.cpu_backend("numpy"):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.backends import BACKENDS, gpu_count
@@ -6,6 +8,23 @@ from tests.backends import BACKENDS, gpu_count
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else _refuse_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    if report.skipped and os.environ.get("REQUIRE_EVERY_TEST"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(params=["numpy", "numba", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

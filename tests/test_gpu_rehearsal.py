@@ -29,6 +29,7 @@ def test_every_step_runs_and_a_failure_stops_none(tmp_path):
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "PYTHON": sys.executable,
         "REHEARSE": "1",
+        "PYTEST_XDIST_WORKER": "",  # or pytest-benchmark would time nothing
         "ROWS": " ".join(ROWS),
         "TESTS": ONE_TEST,
         "CHECKED": ONE_TEST,

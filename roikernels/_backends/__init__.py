@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -58,7 +58,7 @@ def _default_name() -> str:
     return "numba" if find_spec("numba") else "numpy"
 
 
-@cache
+@lru_cache(maxsize=64)
 def _cuda(runtime: Runtime) -> Backend[Any]:
     from roikernels._backends.cuda import CudaBackend
 

@@ -13,12 +13,17 @@ from roikernels._types import is_real
 
 
 @cache
-def _reader(kind: type) -> Callable[[Any, str], Array]:
-    if kind is DeviceArray:
+def is_cupy(kind: Any) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any, str], Array]:
+    if issubclass(kind, DeviceArray):
         return lambda value, name: value
     if issubclass(kind, np.ndarray):
         return lambda value, name: np.asarray(value)
-    if "cupy" in sys.modules and issubclass(kind, getattr(sys.modules["cupy"], "ndarray", ())):
+    if is_cupy(kind):
         from roikernels._backends.cuda.runtime import wrap_cupy
 
         return lambda value, name: wrap_cupy(value)
@@ -36,7 +41,8 @@ def read_array(value: Any, name: str) -> Array:
             value = np.array(value)
         except ValueError as error:
             raise ValueError(f"{name} must have rows of one length: {error}") from None
-    array = _reader(type(value))(value, name)
+    kind: Any = type(value)
+    array = _reader(kind)(value, name)
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     return array
@@ -44,7 +50,8 @@ def read_array(value: Any, name: str) -> Array:
 
 def read_data(value: Any, name: str) -> Array:
     """Read an array that must be on the device of the features."""
-    array = _reader(type(value))(value, name)
+    kind: Any = type(value)
+    array = _reader(kind)(value, name)
     if not is_real(array.dtype) or array.dtype.itemsize > 8:
         raise TypeError(
             f"{name} must be float16, bfloat16, float32, float64, an integer type or bool, "

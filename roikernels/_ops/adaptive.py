@@ -4,6 +4,7 @@ from typing import Any
 
 from roikernels._inputs.windows import read_adaptive_windows
 from roikernels._operators import Window
+from roikernels._ops.replay import replayed
 from roikernels._ops.window_call import Describe, Sizes, pool, pool_backward
 
 
@@ -11,6 +12,7 @@ def _adaptive(output_size: Any, maximum: bool) -> Describe:
     return lambda sides: Window(read_adaptive_windows(sides, output_size), maximum)
 
 
+@replayed
 def adaptive_max_pool(
     x: Any,
     output_size: Sizes,
@@ -52,6 +54,7 @@ def adaptive_max_pool(
     return pool(describe, x, channel_axis, out, return_indices)
 
 
+@replayed
 def adaptive_max_pool_backward(
     grad_output: Any,
     x: Any,
@@ -94,6 +97,7 @@ def adaptive_max_pool_backward(
     return pool_backward(describe, grad_output, x, channel_axis, wrt, indices)
 
 
+@replayed
 def adaptive_avg_pool(
     x: Any,
     output_size: Sizes,
@@ -132,6 +136,7 @@ def adaptive_avg_pool(
     return pool(describe, x, channel_axis, out)
 
 
+@replayed
 def adaptive_avg_pool_backward(
     grad_output: Any,
     x: Any,

@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import options
 from roikernels._operators import Align
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
@@ -20,6 +21,7 @@ def describe_align(
     )
 
 
+@replayed
 def roi_align(
     x: Any,
     boxes: Any,
@@ -75,6 +77,7 @@ def roi_align(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def roi_align_backward(
     grad_output: Any,
     x: Any,
@@ -121,6 +124,7 @@ def roi_align_backward(
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt, ("x", "boxes"))
 
 
+@replayed
 def psroi_align(
     x: Any,
     boxes: Any,
@@ -174,6 +178,7 @@ def psroi_align(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def psroi_align_backward(
     grad_output: Any,
     x: Any,

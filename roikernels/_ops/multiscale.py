@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import options
 from roikernels._operators import Align
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 # Keeps a box that sits exactly on a threshold from being rounded down to the finer level.
@@ -46,6 +47,7 @@ def describe_pyramid(
     )
 
 
+@replayed
 def multiscale_roi_align(
     x: Sequence[Any],
     boxes: Any,
@@ -122,6 +124,7 @@ def multiscale_roi_align(
     return pool(operator, list(x), regions, channel_axis, out)
 
 
+@replayed
 def multiscale_roi_align_backward(
     grad_output: Any,
     x: Sequence[Any],

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from roikernels._inputs import options
 from roikernels._inputs.arrays import native
 from roikernels._operators import Perspective
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, RoiCall, pool_backward
 from roikernels._types import BOOL, INT64
 
@@ -58,6 +59,7 @@ def rectify(call: RoiCall, out: Any) -> Rectified:
     return Rectified(output, native(mask), native(matrix), native(width))
 
 
+@replayed
 def roi_perspective_transform(
     x: Any,
     boxes: Any,
@@ -115,6 +117,7 @@ def roi_perspective_transform(
     return rectify(RoiCall(operator, [x], regions, channel_axis), out)
 
 
+@replayed
 def roi_perspective_transform_backward(
     grad_output: Any,
     x: Any,

@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import options
 from roikernels._operators import Precise
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
@@ -13,6 +14,7 @@ def describe_precise(output_size: Any, spatial_scale: Any, position_sensitive: A
     return Precise(options.size(output_size), (options.positive(spatial_scale),), per_bin)
 
 
+@replayed
 def prroi_pool(
     x: Any,
     boxes: Any,
@@ -67,6 +69,7 @@ def prroi_pool(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def prroi_pool_backward(
     grad_output: Any,
     x: Any,

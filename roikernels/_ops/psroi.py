@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import limits, options
 from roikernels._operators import BinMean, Deformable
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
@@ -28,6 +29,7 @@ def describe_deformable(
     )
 
 
+@replayed
 def psroi_pool(
     x: Any,
     boxes: Any,
@@ -81,6 +83,7 @@ def psroi_pool(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def psroi_pool_backward(
     grad_output: Any,
     x: Any,
@@ -123,6 +126,7 @@ def psroi_pool_backward(
     return pool_backward(operator, grad_output, [x], regions, channel_axis, wrt)
 
 
+@replayed
 def deformable_psroi_pool(
     x: Any,
     boxes: Any,
@@ -186,6 +190,7 @@ def deformable_psroi_pool(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def deformable_psroi_pool_backward(
     grad_output: Any,
     x: Any,

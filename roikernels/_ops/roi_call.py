@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from roikernels._backends.interface import RoiEngine, RoiJob
-from roikernels._device import Array, DType
+from roikernels._device import Array
 from roikernels._inputs import arrays, options
 from roikernels._inputs.box_forms import QUAD, ROTATED, UPRIGHT, gradient_in_form, read_form
 from roikernels._inputs.boxes import read_boxes
@@ -16,7 +16,7 @@ from roikernels._inputs.features import (
     read_features_or_shape,
 )
 from roikernels._operators import BinMax, BinMean, Deformable, Perspective, RoiOperator, Rotated
-from roikernels._ops.call import Call
+from roikernels._ops.call import Call, result_layout
 from roikernels._types import FLOAT32, INT64, averaged_type, mean_type, native_type, sum_type
 
 
@@ -34,7 +34,7 @@ class Regions(NamedTuple):
 class RoiCall(Call):
     """One checked call of an RoI operator. `x` has one entry per level."""
 
-    __slots__ = ("form", "grad", "job", "maps", "offsets", "shape")
+    __slots__ = ("form", "grad", "job", "maps", "offsets", "result_type", "shape")
 
     def __init__(
         self,
@@ -73,9 +73,12 @@ class RoiCall(Call):
         )
         self.maps, self.form = maps, form
         self.shape = (form.total, self._output_channels(operator, first), *operator.size)
+        self.result_type = (native_type if kind is BinMax else mean_type)(first.dtype)
         if grad_output:
             arrays.check_device(self.grad, "grad_output", self.runtime)
             check_result_shape(grad, "grad_output", self.shape, at_back)
+        else:  # before the boxes are read, for a broadcast array can hold any number
+            result_layout(self.shape, self.result_type, False, at_back)
         self.offsets = None if offsets is None else self._read_offsets(offsets)
 
         keeps_integers = kind is BinMax and first.dtype.kind in "iu"
@@ -145,13 +148,11 @@ class RoiCall(Call):
         return [self.dense(x.values(purpose), dtype, self.channels_last) for x in self.maps]
 
     def forward(self, out: Any, extras: tuple[Array, ...] = ()) -> Any:
-        dtype = self.maps[0].dtype
-        dtype = native_type(dtype) if type(self.job.operator) is BinMax else mean_type(dtype)
         if out is None:
-            result, target = self.allocate(self.shape, dtype)
+            result, target = self.allocate(self.shape, self.result_type)
         else:
             inputs = [x.array for x in self.maps] + [self.offsets, *self.form.parts, *self.form[4:]]
-            result, target = self.output(self.shape, dtype, out, inputs)
+            result, target = self.output(self.shape, self.result_type, out, inputs)
         if self.shape[0] and (self.shape[1] or type(self.job.operator) is Perspective):
             self.engine().forward(self.dense_maps(""), target, extras)
         if out is not None:
@@ -214,14 +215,15 @@ def find_gradients(call: RoiCall, names: list[str], places: Array | None = None)
         engine, grad = call.engine(), call.upstream(call.grad, dtype)
         if targets:
             if must_search:
-                places = _find_maxima(call, engine, native_type(dtype))
+                places = _find_maxima(call, engine)
             engine.backward(grad, targets, places)
         if other:
             engine.geometry_gradient(grad, call.dense_maps(purpose), slopes)
     return gradients
 
 
-def _find_maxima(call: RoiCall, engine: RoiEngine[Any], dtype: DType) -> Array:
-    maxima, places = (call.scratch(call.shape, t, call.channels_last) for t in (dtype, INT64))
+def _find_maxima(call: RoiCall, engine: RoiEngine[Any]) -> Array:
+    types = call.result_type, INT64
+    maxima, places = (call.scratch(call.shape, t, call.channels_last) for t in types)
     engine.forward(call.dense_maps(""), maxima, (places,))
     return places

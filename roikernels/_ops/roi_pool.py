@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import options
 from roikernels._operators import BinMax
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
@@ -12,6 +13,7 @@ def describe_bin_max(output_size: Any, spatial_scale: Any) -> BinMax:
     return BinMax(options.size(output_size), (options.positive(spatial_scale),))
 
 
+@replayed
 def roi_pool(
     x: Any,
     boxes: Any,
@@ -63,6 +65,7 @@ def roi_pool(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def roi_pool_backward(
     grad_output: Any,
     x: Any,

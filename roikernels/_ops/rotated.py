@@ -5,6 +5,7 @@ from typing import Any
 
 from roikernels._inputs import options
 from roikernels._operators import Rotated
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, pool, pool_backward
 
 
@@ -20,6 +21,7 @@ def describe_rotated(
     )
 
 
+@replayed
 def roi_align_rotated(
     x: Any,
     boxes: Any,
@@ -79,6 +81,7 @@ def roi_align_rotated(
     return pool(operator, [x], regions, channel_axis, out)
 
 
+@replayed
 def roi_align_rotated_backward(
     grad_output: Any,
     x: Any,

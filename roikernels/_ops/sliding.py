@@ -6,6 +6,7 @@ from typing import Any
 from roikernels._inputs import options
 from roikernels._inputs.windows import read_windows
 from roikernels._operators import Window
+from roikernels._ops.replay import replayed
 from roikernels._ops.window_call import Describe, Sizes, pool, pool_backward, pool_double_backward
 
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -27,6 +28,7 @@ def _sliding(
     )
 
 
+@replayed
 def max_pool(
     x: Any,
     kernel_size: Sizes,
@@ -80,6 +82,7 @@ def max_pool(
     return pool(describe, x, channel_axis, out, return_indices)
 
 
+@replayed
 def max_pool_backward(
     grad_output: Any,
     x: Any,
@@ -126,6 +129,7 @@ def max_pool_backward(
     return pool_backward(describe, grad_output, x, channel_axis, wrt, indices)
 
 
+@replayed
 def avg_pool(
     x: Any,
     kernel_size: Sizes,
@@ -177,6 +181,7 @@ def avg_pool(
     return pool(describe, x, channel_axis, out)
 
 
+@replayed
 def avg_pool_backward(
     grad_output: Any,
     x: Any,
@@ -218,6 +223,7 @@ def avg_pool_backward(
     return pool_backward(describe, grad_output, x, channel_axis, wrt)
 
 
+@replayed
 def avg_pool_double_backward(
     grad_grad_input: Any,
     x: Any,

@@ -16,24 +16,11 @@ from roikernels._inputs.features import Features, read_features
 from roikernels._operators import Perspective
 from roikernels._ops import window_call
 from roikernels._ops.perspective import rectify
+from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import Regions, RoiCall, find_gradients
-from roikernels._types import INT64, mean_type, native_type
+from roikernels._types import INT64
 from roikernels.torch._memory import as_tensor, view
-from roikernels.torch._table import PER_IMAGE, Setup, window_of
-
-
-def _regions(setup: Setup, tensors: Sequence[Tensor], quiet: bool = True) -> Regions:
-    found: dict[str, Any] = {"boxes": [], "image_index": None, "boxes_per_image": None}
-    for role, tensor in zip(setup.roles, tensors, strict=True):
-        if role == PER_IMAGE:
-            found["boxes"].append(view(tensor, "boxes"))
-        else:
-            found[role] = view(tensor, role)
-    return Regions(**found, quiet=quiet)
-
-
-def _describe(setup: Setup) -> window_call.Describe:
-    return partial(window_of, setup.operator, setup.row.maximum)
+from roikernels.torch._table import PER_IMAGE, Setup, argument_of, window_of
 
 
 def forward(
@@ -46,20 +33,8 @@ def forward(
 ) -> list[Tensor]:
     """Pool `x`, and `with_places` also tell where each maximum is."""
     maps = [view(level, "x") for level in x]
-    if setup.is_window:
-        results = window_call.pool(_describe(setup), maps[0], setup.channel_axis, None, with_places)
-        return [as_tensor(result) for result in (results if with_places else [results])]
-    call = RoiCall(setup.operator, maps, _regions(setup, regions, quiet), setup.channel_axis)
-    if setup.row.kind is Perspective:
-        return [as_tensor(result) for result in rectify(call, None)]
-    out = None
-    if contiguous and call.channels_last:
-        dtype = (native_type if setup.row.maximum else mean_type)(maps[0].dtype)
-        out = call.scratch(call.shape, dtype, False)
-    if not with_places:
-        return [as_tensor(call.forward(out))]
-    places, target = call.allocate(call.shape, INT64)
-    return [as_tensor(call.forward(out, (target,))), as_tensor(native(places))]
+    results = _forward(maps, _views(setup, regions), setup, with_places, quiet, contiguous)
+    return [as_tensor(result) for result in results]
 
 
 def backward(
@@ -71,20 +46,9 @@ def backward(
 ) -> list[Tensor]:
     """Spread `data`, a gradient and any places, over maps whose (N, C, *spatial) are `shapes`."""
     grad = view(data[0], "grad_output")
-    places: Array | None = view(data[1], "indices") if len(data) > 1 else None
-    rank = len(grad.shape)
-    maps = [
-        Features(None, tuple(shapes[start : start + rank]), grad.dtype, channels_last)
-        for start in range(0, len(shapes), rank)
-    ]
-    if setup.is_window:
-        given = _describe(setup), grad, maps[0], setup.channel_axis, "x", places
-        return [as_tensor(window_call.pool_backward(*given))]
-    call = RoiCall(setup.operator, maps, _regions(setup, regions), setup.channel_axis, (grad,))
-    if places is not None:
-        places = read_features(places, "indices", setup.at_back, (rank,)).values("")
-        places = call.dense(places, INT64, channels_last)
-    return [as_tensor(level) for level in find_gradients(call, ["x"], places)["x"]]
+    places = view(data[1], "indices") if len(data) > 1 else None
+    results = _backward(grad, places, _views(setup, regions), setup, shapes, channels_last)
+    return [as_tensor(result) for result in results]
 
 
 def geometry_gradient(
@@ -92,6 +56,77 @@ def geometry_gradient(
 ) -> list[Tensor]:
     """The gradient of the offsets or of all boxes. `data` is a gradient and then the maps."""
     grad, maps = view(data[0], "grad_output"), [view(level, "x") for level in data[1:]]
+    return [as_tensor(_geometry_gradient(grad, maps, _views(setup, regions), setup))]
+
+
+def _views(setup: Setup, regions: Sequence[Tensor]) -> list[Array]:
+    pairs = zip(regions, setup.roles, strict=True)
+    return [view(tensor, argument_of(role)) for tensor, role in pairs]
+
+
+def _regions(setup: Setup, arrays: list[Array], quiet: bool = True) -> Regions:
+    found: dict[str, Any] = {"boxes": [], "image_index": None, "boxes_per_image": None}
+    for role, array in zip(setup.roles, arrays, strict=True):
+        if role == PER_IMAGE:
+            found["boxes"].append(array)
+        else:
+            found[role] = array
+    return Regions(**found, quiet=quiet)
+
+
+def _describe(setup: Setup) -> window_call.Describe:
+    return partial(window_of, setup.operator, setup.row.maximum)
+
+
+@replayed
+def _forward(
+    maps: list[Array],
+    regions: list[Array],
+    setup: Setup,
+    with_places: bool,
+    quiet: bool,
+    contiguous: bool,
+) -> Any:
+    if setup.is_window:
+        results = window_call.pool(_describe(setup), maps[0], setup.channel_axis, None, with_places)
+        return results if with_places else [results]
+    call = RoiCall(setup.operator, maps, _regions(setup, regions, quiet), setup.channel_axis)
+    if setup.row.kind is Perspective:
+        return rectify(call, None)
+    out = None
+    if contiguous and call.channels_last:
+        out = call.scratch(call.shape, call.result_type, False)
+    if not with_places:
+        return [call.forward(out)]
+    places, target = call.allocate(call.shape, INT64)
+    return [call.forward(out, (target,)), native(places)]
+
+
+@replayed
+def _backward(
+    grad: Array,
+    places: Array | None,
+    regions: list[Array],
+    setup: Setup,
+    shapes: Sequence[int],
+    channels_last: bool,
+) -> Any:
+    rank = len(grad.shape)
+    maps = [
+        Features(None, tuple(shapes[start : start + rank]), grad.dtype, channels_last)
+        for start in range(0, len(shapes), rank)
+    ]
+    if setup.is_window:
+        given = _describe(setup), grad, maps[0], setup.channel_axis, "x", places
+        return [window_call.pool_backward(*given)]
     call = RoiCall(setup.operator, maps, _regions(setup, regions), setup.channel_axis, (grad,))
-    name = setup.row.geometry
-    return [as_tensor(find_gradients(call, [name])[name])]
+    if places is not None:
+        places = read_features(places, "indices", setup.at_back, (rank,)).values("")
+        places = call.dense(places, INT64, channels_last)
+    return find_gradients(call, ["x"], places)["x"]
+
+
+@replayed
+def _geometry_gradient(grad: Array, maps: list[Array], regions: list[Array], setup: Setup) -> Any:
+    call = RoiCall(setup.operator, maps, _regions(setup, regions), setup.channel_axis, (grad,))
+    return find_gradients(call, [setup.row.geometry])[setup.row.geometry]

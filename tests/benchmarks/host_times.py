@@ -38,7 +38,7 @@ def main(calls):
             data = row.shrunk().data().map(to_cupy)
             for direction in ("forward", "backward"):
                 call = data.call(direction)
-                call()
+                call(), call()  # the second is recorded
                 times[f"{name}-{direction}"] = min(timeit.repeat(call, number=calls)) / calls
     print(json.dumps(times))
 

@@ -18,6 +18,7 @@ import numpy as np
 from roikernels._backends import cuda
 from roikernels._backends.cuda.compiler import load_function
 from roikernels._backends.cuda.runtime import CupyRuntime
+from roikernels._ops.replay import history_of
 from tests.benchmarks.cases import GPU_CASES, arrays_of
 from tests.benchmarks.workloads import ROWS
 from tests.cuda import stub_driver
@@ -48,6 +49,7 @@ def settings():
 
 
 def forget_plans():
+    history_of.cache_clear()
     for name, module in list(sys.modules.items()):
         is_planner = not name.endswith((".runtime", ".compiler"))
         if name.startswith(cuda.__name__) and is_planner:

@@ -2,7 +2,6 @@
 
 import re
 from functools import cache, partial
-from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +11,7 @@ from roikernels._backends.cuda.launching import TYPE_NAMES
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.workloads import WORKLOADS
+from tests.emulator import assuming
 from tests.operators.arrays import named_type
 
 ENTRY_POINTS = sorted(
@@ -48,7 +48,7 @@ CALLS = [
 @cache
 def kernels_of(dtype, channels_last, wide):
     """The first kernel that the calls launch for each entry point."""
-    with patch.object(limits, "current", limits.Limits(narrow_offsets=0 if wide else 2**30)):
+    with assuming(limits.Limits(narrow_offsets=0 if wide else 2**30)):
         launches = [
             call(named_type(dtype), order)
             for order in (channels_last, not channels_last)

@@ -1,13 +1,12 @@
 """What only a real GPU can show. On the stubbed driver these tests rehearse at a small size."""
 
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 
 from roikernels._backends.cuda import limits
 from tests.backends import BACKENDS, gpu_count
 from tests.cuda import stub_driver
+from tests.emulator import assuming
 from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits, each
 from tests.operators.examples import ENGINES, OPERATORS, ROI_OPERATORS, example, for_each
 
@@ -32,7 +31,7 @@ def cupy():
 def _past_the_limits(cupy):
     if not REHEARSAL and cupy.cuda.Device().mem_info[0] < 36 << 30:
         pytest.skip("needs 36 GiB of free GPU memory")
-    with patch.object(limits, "current", limits.Limits(BLOCKS, narrow_offsets=ELEMENTS // 2)):
+    with assuming(limits.Limits(BLOCKS, narrow_offsets=ELEMENTS // 2)):
         yield
 
 
@@ -107,7 +106,7 @@ def test_results_past_two_to_the_31(cupy, name, layout):
 def test_more_boxes_than_one_grid_covers(name):
     small = example(name)
     rows = np.arange(BLOCKS + 77) % len(small.boxes)
-    with patch.object(limits, "current", limits.Limits(max_grid=BLOCKS)):
+    with assuming(limits.Limits(max_grid=BLOCKS)):
         output = CUDA.fetch(placed(small.only_boxes(rows)).output(OnDevice))
     once = small.output(CUDA)
     np.testing.assert_allclose(output, once[rows], rtol=0, atol=1e-5)
@@ -117,7 +116,7 @@ def test_more_boxes_than_one_grid_covers(name):
 @for_each(OPERATORS)
 def test_a_grid_of_three_blocks_strides_over_all_the_work(name, layout):
     call = example(name, channels=16, size=(40, 44), count=40).map_x(LAYOUTS[layout])
-    with patch.object(limits, "current", limits.Limits(max_grid=3)):
+    with assuming(limits.Limits(max_grid=3)):
         call.check(CUDA)
 
 

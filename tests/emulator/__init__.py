@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from roikernels._device import DeviceArray
+from roikernels._ops.replay import history_of
 from tests.emulator.build import AVAILABLE, KernelError
 from tests.emulator.memory import holds_poison
 from tests.emulator.runtime import RUNTIME, EmulatedRuntime
@@ -21,6 +22,7 @@ __all__ = [
     "RUNTIME",
     "EmulatedRuntime",
     "KernelError",
+    "assuming",
     "emulate_cuda",
     "holds_poison",
     "on_device",
@@ -30,6 +32,17 @@ __all__ = [
 def on_device(array):
     """Mark an array as GPU memory. Kernels read it in place and may not write to it."""
     return RUNTIME.wrap(np.asarray(array))
+
+
+@contextmanager
+def assuming(limits):
+    """Plan launches, real or emulated, for other `Limits`."""
+    history_of.cache_clear()
+    try:
+        with patch("roikernels._backends.cuda.limits.current", limits):
+            yield
+    finally:
+        history_of.cache_clear()
 
 
 @contextmanager
@@ -53,5 +66,5 @@ def emulate_cuda(reverse=False, limits=None, arch=90):
         patches.enter_context(patch.object(arrays, "read_data", read_as_device_data))
         patches.enter_context(patch.multiple(RUNTIME, reverse=reverse, arch=arch))
         if limits is not None:
-            patches.enter_context(patch("roikernels._backends.cuda.limits.current", limits))
+            patches.enter_context(assuming(limits))
         yield RUNTIME

@@ -22,6 +22,7 @@ ABSURD = {
     "roi_align(spread(1, 1, 2**24 + 1, 1), box, 2)": "x",
     "roi_align(spread(1, 10**12, 4, 4), box, 2)": "GiB",
     "roi_align(x, np.broadcast_to(box, (10**12, 4)), 2)": "GiB|boxes",
+    "roi_align(x, np.broadcast_to(box, (10**9, 4)), 100)": "GiB",
     "roi_align_backward(spread(1, 1, 2, 2), (1, 1, 2**20, 2**20), box, 2)": "GiB",
     "roi_perspective_transform(x, [[0, 0, 3, 0, 3, 3, 0, 3]], (10**6, 10**6))": "output_size",
     "deformable_psroi_pool(x, box, None, 1, sample_per_part=10**9)": "sample_per_part",

@@ -161,6 +161,7 @@ def plan_forward(
         rows = problem.operator.size[0] * (1 if limits.small_tiles else tuning.ROWS_PER_MEMBER)
         params.shift = team_shift(params.count, height // rows, limits)
         name, threads, shared = "pool_direct", tuning.PLANES_THREADS, 0
+        resident = 1  # the staged kernel is compiled beside it, and must still fit sm_75
         blocks = ceil_div(params.count << params.shift, threads)
     defines = problem.defines(
         offsets_of(problem, offsets, boxes, limits),

@@ -59,8 +59,8 @@ BACKWARD_RESIDENT_THREADS = 768
 BATCH_BYTES = 12 * 1024
 # Bins that a thread loads at once: the most that a strip of a typical box meets.
 BACKWARD_LOADS = 4
-# With a fourth, the kernel of Precise RoI Pooling spills.
-PRECISE_BACKWARD_LOADS = 3
+# With more, the kernel of Precise RoI Pooling spills.
+PRECISE_BACKWARD_LOADS = 2
 # A tile seldom meets more boxes than this, and then only searches again.
 BACKWARD_QUEUE = 128
 # Chunks of bins added in registers before a compensated step. Most tiles never take one.

@@ -33,6 +33,8 @@ BACKWARD_TILE = (8, 8)
 BACKWARD_LANES = 2
 # As many as shared memory holds of the largest blocks, which leaves each 96 registers.
 BACKWARD_RESIDENT_THREADS = 640
+# Rotated boxes on half-precision planes spill at that.
+BACKWARD_RESIDENT_THREADS_ROOMY = 512
 # With few channels a thread owns a whole pixel.
 BACKWARD_TILE_FEW_CHANNELS = (16, 8)
 # Bytes of sums per thread. More of them share a weight, but a round's gradients must fit in 48 KiB.

@@ -167,9 +167,8 @@ def plan_forward(
     in_words = aligned_to >= 8 and math.prod(job.shape) % 8 == 0 and job.shape[3] > 1
 
     is_light = job.compiled_samples == 1 and packs * width * job.geometry.itemsize <= 32
-    resident_threads = (
-        tuning.LIGHT_RESIDENT_THREADS if is_light else 0
-    )  # 0 leaves it to the compiler
+    # 0 leaves it to the compiler.
+    resident_threads = tuning.LIGHT_RESIDENT_THREADS if is_light else 0
     blocks_per_chunk = ceil_div(job.bins, threads // lanes)
     params = ForwardParams(channels=channels, bins=job.bins)
     params.bins_y, params.bins_x = map(divisor, job.operator.size)
@@ -215,6 +214,8 @@ def plan_backward(
     threads = math.prod(tile) * lanes
     is_light = job.compiled_samples > 0 and job.geometry == FLOAT32
     resident_threads = tuning.BACKWARD_RESIDENT_THREADS if is_light else 0
+    if job.compiled_samples > 1 and itemsize == 2 and not job.channels_last:
+        resident_threads = tuning.BACKWARD_RESIDENT_THREADS_ROOMY
     params = BackwardParams(tiling=tiling(job.shape, tile, lanes * owned), channels=channels)
     launch = job.launch(
         "warp_backward",

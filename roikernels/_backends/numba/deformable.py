@@ -71,7 +71,7 @@ class Bins(NamedTuple):
 
     planes: Vector  # where each one's plane starts
     at: int  # the first one's place in the crops
-    count: int
+    left: int  # bins of the channel from the first one on
     rows: range
     columns: range
     slots: Vector  # each one's x offset, flat
@@ -189,12 +189,12 @@ def _pool(
             value = gather(x, row + load(tables.places, b, row), zero)
             line = _weighed(value, load(tables.weights, b, zero), line)
         pooled = _weighed(line, load(tables.weights, a, zero), pooled)
-    store(action.out, bins.at, pooled, bins.count)
+    store(action.out, bins.at, pooled, bins.left)
 
 
 @inline
 def _upstream(grad: HostArray, bins: Bins, zero: Vector) -> Vector:
-    return where(lane_numbers(zero, np.int64) < bins.count, fetch(grad, bins.at, 1, zero), zero)
+    return where(lane_numbers(zero, np.int64) < bins.left, fetch(grad, bins.at, 1, zero), zero)
 
 
 @implements(_visit, Spreading)
@@ -226,7 +226,7 @@ def _differentiate(
     upstream = _upstream(action.grad, bins, zero)
     for axis, slope in enumerate((by_x, by_y)):
         slope = slope * (plan.frames.size[bins.box, axis] * plan.offset_scale)
-        slope = where(lane_numbers(zero, np.int64) < bins.count, slope, zero)
+        slope = where(lane_numbers(zero, np.int64) < bins.left, slope, zero)
         scatter_add(action.sums, bins.slots + axis * plan.parts, _weighed(upstream, slope, zero))
 
 

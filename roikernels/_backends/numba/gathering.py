@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.copying import transpose
-from roikernels._backends.numba.jit import inline, kernel
+from roikernels._backends.numba.jit import inline, kernel, plain
 from roikernels._backends.numba.memory import BLOCK, flat
 from roikernels._backends.numba.slabs import (
     BOTTOM,
@@ -73,7 +73,7 @@ def _stage(
                 left = max(min(stretch * plan.stretch, right - BLOCK), 0)
                 at, to = source.base + y * x.width + left, ((y & mask) * x.width + left) * lanes
                 transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, right - left)
-    return Slab(ring, np.int64(0), mask, x.width * lanes, lanes, np.int64(1), source.channels)
+    return Slab(ring, plain(0), mask, x.width * lanes, lanes, plain(1), source.channels)
 
 
 @kernel
@@ -103,10 +103,10 @@ def _gather(
             crop = crop_of(crops, x, k, group, channel, tile, len(lanes))
             planes = (crops.box[k] * x.channels + channel) * bins
             if not crops.channels_last and not plan.writes_crops:
-                transpose(crops.data, planes, bins, tile, np.int64(0), len(lanes), count, bins)
+                transpose(crops.data, planes, bins, tile, plain(0), len(lanes), count, bins)
             visit_box(geometry, k, part, slab, crop, zeros(lanes), notes)
             if not crops.channels_last and plan.writes_crops:
-                transpose(tile, np.int64(0), len(lanes), crops.data, planes, bins, bins, count)
+                transpose(tile, plain(0), len(lanes), crops.data, planes, bins, bins, count)
 
 
 class Gathering:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from numba import njit
 from numba.extending import overload
 
@@ -18,6 +19,10 @@ _INNER = {**_OPTIONS, "no_cpython_wrapper": True}
 
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(windows.__file__)]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+
+# Numba compiles a helper anew for each literal that it is passed. This hides one.
+plain = cast(Callable[[int], int], np.int64)
 
 
 def kernel(function: F) -> F:

@@ -22,6 +22,8 @@ BLOCK = 8  # the side of what `transpose_block` moves
 
 @cache
 def _storage_type(dtype: DType) -> DType:
+    if dtype in halves.RECORDS.values():
+        return dtype
     return UINT8 if dtype == BOOL else halves.RECORDS.get(dtype.name, np.dtype(dtype.str))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.gathering import Gathering, visit_box
-from roikernels._backends.numba.jit import implements, inline
+from roikernels._backends.numba.jit import implements, inline, plain
 from roikernels._backends.numba.memory import fetch, get
 from roikernels._backends.numba.slabs import Crop, Slab, measure_box, put, row_of
 from roikernels._backends.numba.spreading import add_to, spread, spread_box
@@ -70,7 +70,7 @@ def _reach(taps: BoxTaps, k: int, first: int, stop: int) -> tuple[int, int, int]
 
 @implements(measure_box, BoxTaps)
 def _measure(taps: BoxTaps, k: int) -> tuple[int, int, int, int, int]:
-    top, bottom, down = _reach(taps, k, np.int64(0), taps.rows)
+    top, bottom, down = _reach(taps, k, plain(0), taps.rows)
     left, right, across = _reach(taps, k, taps.rows, taps.rows + taps.columns)
     return top, bottom if across else top, left, right, down * across
 

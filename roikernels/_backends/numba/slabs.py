@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roikernels._backends.numba.jit import inline, kernel
+from roikernels._backends.numba.jit import inline, kernel, plain
 from roikernels._backends.numba.memory import flat, store
 from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, width
 from roikernels._device import DType, HostArray
@@ -62,11 +62,16 @@ class Crops(NamedTuple):
     columns: int
 
 
+def has_channels_innermost(array: HostArray) -> bool:
+    """Of a dense array. That holds in either order if there is one pixel or one channel."""
+    return array.transpose(0, 2, 3, 1).flags.c_contiguous
+
+
 def maps_of(x: HostArray, channels: int) -> Maps:
     height, columns = x.shape[2:]
     groups, plane = x.shape[1] // channels, height * columns
-    per_group, per_pixel = (plane, 1) if x.flags.c_contiguous else (1, x.shape[1])
-    per_channel = per_group * groups if x.shape[1] > 1 else 1
+    per_group, per_pixel = (1, x.shape[1]) if has_channels_innermost(x) else (plane, 1)
+    per_channel = per_group * groups
     per_image = x.shape[1] * plane
     return Maps(
         flat(x), per_image, per_group, per_channel, per_pixel, height, columns, channels, groups
@@ -74,8 +79,7 @@ def maps_of(x: HostArray, channels: int) -> Maps:
 
 
 def crops_of(array: HostArray, box: HostArray) -> Crops:
-    channels_last = array.transpose(0, 2, 3, 1).flags.c_contiguous
-    return Crops(flat(array), box, channels_last, array.shape[2], array.shape[3])
+    return Crops(flat(array), box, has_channels_innermost(array), array.shape[2], array.shape[3])
 
 
 def lanes_for(dtype: DType, channels: int) -> Lanes:
@@ -88,9 +92,7 @@ def lanes_for(dtype: DType, channels: int) -> Lanes:
 @inline
 def slab_of(x: Maps, image: int, group: int, channel: int, count: int) -> Slab:
     base = image * x.per_image + group * x.per_group + channel * x.per_channel
-    return Slab(
-        x.data, base, np.int64(-1), x.width * x.per_pixel, x.per_pixel, x.per_channel, count
-    )
+    return Slab(x.data, base, plain(-1), x.width * x.per_pixel, x.per_pixel, x.per_channel, count)
 
 
 @inline
@@ -103,7 +105,7 @@ def crop_of(
         top, left = group // crops.columns, group % crops.columns
         bottom, right = top + 1, left + 1
     if not crops.channels_last:
-        return Crop(tile, np.int64(0), lanes, tile.size, top, bottom, left, right, crops.columns)
+        return Crop(tile, plain(0), lanes, tile.size, top, bottom, left, right, crops.columns)
     size = crops.rows * crops.columns * x.channels
     start = crops.box[k] * size
     end = start + size if x.channels <= lanes and x.groups == 1 else 0

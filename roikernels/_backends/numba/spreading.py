@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.copying import transpose, written_in_order
-from roikernels._backends.numba.jit import inline, kernel
+from roikernels._backends.numba.jit import inline, kernel, plain
 from roikernels._backends.numba.memory import fetch, flat, store
 from roikernels._backends.numba.slabs import (
     BOTTOM,
@@ -24,6 +24,7 @@ from roikernels._backends.numba.slabs import (
     crop_of,
     crops_of,
     extents_of,
+    has_channels_innermost,
     lanes_for,
     maps_of,
     slab_of,
@@ -80,7 +81,7 @@ def _spread(
     notes: HostArray,
 ) -> None:
     spans, bands = -(-x.channels // plan.span), -(-x.height // plan.rows)
-    bins, step, origin = crops.rows * crops.columns, len(lanes), np.int64(0)
+    bins, step, origin = crops.rows * crops.columns, len(lanes), plain(0)
     for item in range(first, stop):
         part, place = item % (x.groups * spans), item // (x.groups * spans)
         group, channel = part // spans, part % spans * plan.span
@@ -90,7 +91,7 @@ def _spread(
         start, pixels = slab.base + top * slab.row, (bottom - top) * x.width
         if not plan.in_place:
             row = x.width * step
-            slab = Slab(band, -top * row, np.int64(-1), row, step, np.int64(1), step)
+            slab = Slab(band, -top * row, plain(-1), row, step, plain(1), step)
         is_open = plan.is_first
         if is_open:
             at = slab.base + top * slab.row
@@ -114,9 +115,7 @@ def spread(
     batches: Iterable[Batch[Any]], grad: HostArray, grad_x: HostArray, notes: Any = (0, np.int8)
 ) -> None:
     """Write `grad_x`. `notes` is the shape and type of each thread's scratch."""
-    channels = grad.shape[1]
-    in_place = grad_x.shape[1] == channels and grad.transpose(0, 2, 3, 1).flags.c_contiguous
-    in_place = in_place and grad_x.transpose(0, 2, 3, 1).flags.c_contiguous
+    in_place = grad_x.shape[1] == grad.shape[1] and all(map(has_channels_innermost, (grad, grad_x)))
     with written_in_order(grad_x, in_place) as target:
         is_first = True
         for batch in batches:

@@ -82,7 +82,7 @@ def _call(builder: Any, name: str, *values: Any) -> Any:
     return builder.call(function, values)
 
 
-def _lanewise(functions: list[Any], arity: int, emit: Callable[..., Any], is_test: bool) -> None:
+def _lanewise(functions: Any, arity: int, emit: Callable[..., Any], is_test: bool) -> None:
     """Teach Numba a function whose first vector argument sets the type of the others."""
 
     def vector_among(kinds: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.gathering import Gathering, visit_box
-from roikernels._backends.numba.jit import implements, inline
+from roikernels._backends.numba.jit import implements, inline, plain
 from roikernels._backends.numba.memory import fetch, flat, get, load, store
 from roikernels._backends.numba.slabs import Crop, Slab, measure_box, put, row_of
 from roikernels._backends.numba.spreading import add_to, spread, spread_box
@@ -74,9 +74,9 @@ def _measure(grids: Grids, k: int) -> tuple[int, int, int, int, int]:
     for span in range(grids.start[k], grids.start[k + 1]):
         if grids.spans[span, 1] < grids.spans[span, 2]:
             reads += 4 * (grids.spans[span, 2] - grids.spans[span, 1])
-            low, high = _ends(grids, k, span, np.int64(1), grids.height)
+            low, high = _ends(grids, k, span, plain(1), grids.height)
             top, bottom = min(top, low), max(bottom, high)
-            low, high = _ends(grids, k, span, np.int64(0), grids.width)
+            low, high = _ends(grids, k, span, plain(0), grids.width)
             left, right = min(left, low), max(right, high)
     return min(top, bottom), bottom, min(left, right), right, reads
 
@@ -189,7 +189,7 @@ def _spread(
 ) -> None:
     beside, each = slab.pixel * (grids.width > 1), grids.samples[k, 1]
     for span in range(grids.start[k], grids.start[k + 1]):
-        top, bottom = _ends(grids, k, span, np.int64(1), grids.height)
+        top, bottom = _ends(grids, k, span, plain(1), grids.height)
         if top >= band[1] or bottom <= band[0]:
             continue
         v, first, stop = grids.spans[span, 0], grids.spans[span, 1], grids.spans[span, 2]

@@ -218,8 +218,8 @@ def backward(
         span = min(-(-channels // (16 * spans)) * 16, channels)  # whole cache lines
         sizes = math.prod(grad.shape[2:]), cells, channels, span
         arrays = flat(grad), flat(indices), grad_x.ravel("K")
-        items, work = volumes * -(-channels // span), grad_x.size + 8 * grad.size
-        return run_shared(_scatter, items, work, *arrays, sizes, lanes_of(dtype, 16))
+        items, moved = volumes * -(-channels // span), grad_x.size + 8 * grad.size
+        return run_shared(_scatter, items, moved, *arrays, sizes, lanes_of(dtype, 16))
 
     axes = three_axes(window.axes)
     wide, lanes = axes[2], lanes_for(dtype, channels if channels_last else axes[2].length)

@@ -80,8 +80,7 @@ def _contract(patch: HostArray, down: HostArray, across: HostArray, planar: bool
         result: HostArray = (lines @ across.T).reshape(len(down), channels, -1)
         return result.transpose(0, 2, 1)
     lines = down @ patch.astype(down.dtype, copy=False).reshape(rows, -1)
-    result = across @ lines.reshape(-1, columns, channels)
-    return result
+    return np.asarray(across @ lines.reshape(-1, columns, channels))
 
 
 def _is_planar(x: HostArray) -> bool:

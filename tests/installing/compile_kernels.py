@@ -1,0 +1,39 @@
+"""Compiles every operator's kernels through real CuPy on the stubbed driver. See check.sh."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import roikernels
+from roikernels._self_check import sample_calls
+from tests.cuda import stub_driver
+
+
+def main():
+    driver = stub_driver.install(drop_launches=True)
+    import cupy
+
+    def on_gpu(value, dtype):
+        if isinstance(value, list):
+            return [on_gpu(item, dtype) for item in value]
+        return cupy.empty(value.shape, dtype) if isinstance(value, np.ndarray) else value
+
+    for name, (arguments, options, wrt) in sample_calls().items():
+        placed = on_gpu(arguments, np.float16)  # half precision needs CUDA's headers
+        result = getattr(roikernels, name)(*placed, **options)
+        grad = result[0] if isinstance(result, tuple) else result
+        getattr(roikernels, f"{name}_backward")(grad, *placed, **options, wrt=wrt)
+
+    mapped = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    compilers = {path for path in mapped if "libnvrtc" in path}
+    includes = [o[2:] for o in cupy._core.core.assemble_cupy_compiler_options(()) if o[:2] == "-I"]
+    assert compilers
+    assert driver.modules
+    for path in [roikernels.__file__, *compilers, *includes]:
+        assert path.startswith(sys.prefix), f"{path} is not from this environment"
+    print(f"compiled {len(driver.modules)} modules with NVRTC {cupy.cuda.nvrtc.getVersion()}")
+
+
+if __name__ == "__main__":
+    main()
