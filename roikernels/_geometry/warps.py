@@ -9,6 +9,8 @@ from roikernels._geometry import ragged
 from roikernels._geometry.quads import rectify
 from roikernels._operators import Perspective, Rotated, Size
 
+LEAST_DEPTH = 1e-9  # below this a quad is so nearly degenerate that rounding decides where it lies
+
 
 class Warps(NamedTuple):
     """Sample (v, u) of box `k` lies at `matrix[k] @ (u, v, 1)`, in bin (v, u) // samples.
@@ -69,6 +71,25 @@ def rotated_warps(operator: Rotated, boxes: HostArray, sides: Size) -> Warps:
             first, stop = _clip(first, stop, origin + along_v * row, along_u, -1, side)
     spans = np.stack([row, first, stop], axis=1)
     return Warps(matrix, np.maximum(samples[:, ::-1], 1).copy(), start, spans, 1.0)
+
+
+def reach(warps: Warps, sides: Size) -> HostArray:
+    """(k, 5): half-open ranges that hold the rows and the columns read, and the number of reads."""
+    extents = np.zeros((len(warps.matrix), 5), np.int64)
+    boxes = np.flatnonzero(np.diff(warps.start))
+    starts, (v, first, stop) = warps.start[boxes], warps.spans.T
+    left, right = np.minimum.reduceat(first, starts), np.maximum.reduceat(stop, starts) - 1
+    top, bottom = v[starts], v[warps.start[boxes + 1] - 1]
+    corners = np.array([[left, right, right, left], [top, top, bottom, bottom]])
+    matrix = warps.matrix[boxes].transpose(1, 2, 0)[:, :, None]
+    x, y, depth = matrix[:, 0] * corners[0] + matrix[:, 1] * corners[1] + matrix[:, 2]
+    is_sound = depth.min(axis=0) > LEAST_DEPTH
+    for column, position, side in (0, y / depth, sides[0]), (2, x / depth, sides[1]):
+        low = np.maximum(np.minimum(position.min(axis=0) - 1e-3, side - 2), 0)
+        high = np.minimum(np.maximum(position.max(axis=0) + 1e-3, 0) + 2, side)
+        extents[boxes, column : column + 2] = np.where(is_sound, [low, high], [[0], [side]]).T
+    extents[boxes, 4] = 4 * np.add.reduceat(stop - first, starts)
+    return extents
 
 
 def _clip(

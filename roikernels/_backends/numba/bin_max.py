@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.gathering import Gathering, visit_box
-from roikernels._backends.numba.jit import implements, inline, kernel, plain
+from roikernels._backends.numba.jit import implements, inline, kernel
 from roikernels._backends.numba.maxima import beats
 from roikernels._backends.numba.memory import compared_type, fetch, flat, get, scalar
 from roikernels._backends.numba.separable import BoxTaps, box_taps, taps_of
@@ -59,7 +59,7 @@ def _maxima(
     for i in range(crop.bottom):
         for j in range(crop.right):
             for channel in range(0, slab.channels, width(zero)):
-                best, _ = _search(job.taps, k, i, j, slab, channel, plain(0), zero)
+                best, _ = _search(job.taps, k, i, j, slab, channel, 0, zero)
                 put(crop, i * crop.columns + j, channel, slab.channels, best)
 
 

@@ -24,7 +24,6 @@ from roikernels._backends.numba.slabs import (
     Slab,
     crop_of,
     crops_of,
-    extents_of,
     lanes_for,
     maps_of,
     slab_of,
@@ -35,6 +34,7 @@ from roikernels._device import DType, HostArray
 from roikernels._geometry.batches import Batch
 
 _STRETCH = 32  # pixels of a row that are transposed together, where boxes are sparse
+_RUN = 1024  # and about as many where they are dense, since short runs defeat the prefetcher
 _WANTED_ITEMS = 64
 _STAGING_COST = 0.3  # of transposing an element, against fetching it alone
 
@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     span: int
     ring_rows: int  # a power of two; 0 reads in place
     stretch: int
+    band: int  # rows that are transposed together: a power of two, and 1 unless they are whole
     writes_crops: bool
 
 
@@ -63,16 +64,17 @@ def _stage(
     x: Maps, source: Slab, plan: Plan, k: int, ring: HostArray, held: HostArray, lanes: int
 ) -> Slab:
     """Bring a box's pixels into the ring. `held` says which row each stretch of it holds."""
-    extent, mask = plan.extents[k], plan.ring_rows - 1
-    first, stop = extent[LEFT] // plan.stretch, -(-extent[RIGHT] // plan.stretch)
-    for y in range(extent[TOP], extent[BOTTOM]):
+    extents, mask = plan.extents, plan.ring_rows - 1
+    first, stop = extents[k, LEFT] // plan.stretch, -(-extents[k, RIGHT] // plan.stretch)
+    for y in range(extents[k, TOP] & -plan.band, extents[k, BOTTOM], plan.band):
         for stretch in range(first, stop):
             if held[y & mask, stretch] != y:
                 held[y & mask, stretch] = y
                 right = min((stretch + 1) * plan.stretch, x.width)
                 left = max(min(stretch * plan.stretch, right - BLOCK), 0)
                 at, to = source.base + y * x.width + left, ((y & mask) * x.width + left) * lanes
-                transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, right - left)
+                pixels = (min(plan.band, x.height - y) - 1) * x.width + right - left
+                transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, pixels)
     return Slab(ring, plain(0), mask, x.width * lanes, lanes, plain(1), source.channels)
 
 
@@ -103,10 +105,10 @@ def _gather(
             crop = crop_of(crops, x, k, group, channel, tile, len(lanes))
             planes = (crops.box[k] * x.channels + channel) * bins
             if not crops.channels_last and not plan.writes_crops:
-                transpose(crops.data, planes, bins, tile, plain(0), len(lanes), count, bins)
+                transpose(crops.data, planes, bins, tile, 0, len(lanes), count, bins)
             visit_box(geometry, k, part, slab, crop, zeros(lanes), notes)
             if not crops.channels_last and plan.writes_crops:
-                transpose(tile, plain(0), len(lanes), crops.data, planes, bins, bins, count)
+                transpose(tile, 0, len(lanes), crops.data, planes, bins, bins, count)
 
 
 class Gathering:
@@ -116,20 +118,24 @@ class Gathering:
         self, geometry: Any, batch: Batch[Any], x: HostArray, crops: HostArray, dtype: DType
     ) -> None:
         self.maps, self.crops = maps_of(x, crops.shape[1]), crops_of(crops, batch.box)
-        self.image, self.extents = batch.image, extents_of(geometry, len(batch.box))
+        self.image, self.extents = batch.image, geometry.extents
         maps, extents = self.maps, self.extents
         self.edges = np.flatnonzero(np.diff(batch.image, prepend=-1, append=-1))
         self.reads = float(extents[:, READS].sum())
         self.lanes = lanes_for(dtype, maps.channels)
-        self.ring_rows, self.stretch = 0, maps.width
+        self.ring_rows, self.stretch, self.band = 0, maps.width, 1
         if maps.per_channel > 1:
             heights = extents[:, BOTTOM] - extents[:, TOP]
             covered = float(heights @ (extents[:, RIGHT] - extents[:, LEFT] + _STRETCH))
             whole = (len(self.edges) - 1) * maps.height * maps.width
             is_worth = self.reads / maps.groups > _STAGING_COST * min(covered, whole)
             if is_worth and maps.per_pixel == 1 and maps.channels > 4:
-                self.ring_rows = 1 << max(int(heights.max()) - 1, 0).bit_length()
-                self.stretch = maps.width if covered > whole else _STRETCH
+                if covered > whole:
+                    self.band = 1 << (_RUN // maps.width).bit_length()
+                else:
+                    self.stretch = _STRETCH
+                rows = (-(extents[:, BOTTOM] // -self.band) - extents[:, TOP] // self.band).max()
+                self.ring_rows = self.band << max(int(rows) - 1, 0).bit_length()
             else:
                 self.lanes = lanes_of(dtype, 4)
         is_direct = maps.per_channel == 1 and self.crops.channels_last
@@ -144,7 +150,14 @@ class Gathering:
         length = -(-len(self.image) // -(-wanted // self.parts))
         runs = np.union1d(self.edges, np.arange(0, len(self.image), length))
         plan = Plan(
-            runs, self.image, self.extents, self.span, self.ring_rows, self.stretch, writes_crops
+            runs,
+            self.image,
+            self.extents,
+            self.span,
+            self.ring_rows,
+            self.stretch,
+            self.band,
+            writes_crops,
         )
         rows = min(self.ring_rows, maps.height)
         ring_size = rows * maps.width * lanes

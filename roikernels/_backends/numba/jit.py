@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit
-from numba.extending import overload
+from numba.extending import overload, register_jitable
 
 from roikernels._geometry import windows
 
@@ -21,7 +21,7 @@ _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(windows.__file__)]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
-# Numba compiles a helper anew for each literal that it is passed. This hides one.
+# Numba gives a literal a type of its own, and so each named tuple that holds one. This hides it.
 plain = cast(Callable[[int], int], np.int64)
 
 
@@ -37,12 +37,12 @@ def kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper into each kernel that calls it."""
-    return cast(F, njit(forceinline=True, **_INNER)(function))
+    return cast(F, register_jitable(forceinline=True, **_INNER)(function))
 
 
 def routine(function: F) -> F:
     """Compile a helper that is too large to repeat."""
-    return cast(F, njit(**_INNER)(function))
+    return cast(F, register_jitable(**_INNER)(function))
 
 
 def implements(generic: Callable[..., Any], kind: type) -> Callable[[F], F]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.gathering import Gathering, visit_box
-from roikernels._backends.numba.jit import implements, inline, plain
+from roikernels._backends.numba.jit import implements, inline, kernel
 from roikernels._backends.numba.memory import fetch, get
-from roikernels._backends.numba.slabs import Crop, Slab, measure_box, put, row_of
+from roikernels._backends.numba.slabs import BOTTOM, LEFT, READS, TOP, Crop, Slab, put, row_of
 from roikernels._backends.numba.spreading import add_to, spread, spread_box
 from roikernels._backends.numba.vectors import (
     Vector,
@@ -33,6 +33,7 @@ class BoxTaps(NamedTuple):
     weight: HostArray
     rows: int
     columns: int
+    extents: HostArray
 
 
 class Slopes(NamedTuple):
@@ -42,7 +43,11 @@ class Slopes(NamedTuple):
 
 
 def box_taps(taps: Taps, crops: HostArray) -> BoxTaps:
-    return BoxTaps(taps.start, taps.pixel, taps.weight, crops.shape[2], crops.shape[3])
+    rows, columns = crops.shape[2:]
+    extents = np.empty((len(taps.start) // (rows + columns), READS + 1), np.int64)
+    measured = BoxTaps(taps.start, taps.pixel, taps.weight, rows, columns, extents)
+    _measure(measured)
+    return measured
 
 
 def _sum_type(taps: Taps) -> DType:
@@ -57,22 +62,24 @@ def taps_of(taps: BoxTaps, k: int, number: int) -> tuple[int, int]:
     return get(taps.start, at), get(taps.start, at + 1)
 
 
-@inline
-def _reach(taps: BoxTaps, k: int, first: int, stop: int) -> tuple[int, int, int]:
-    low, high, count = 2**62, 0, 0
-    for number in range(first, stop):
-        a, b = taps_of(taps, k, number)
-        if a < b:
-            low, high = min(low, taps.pixel[a]), max(high, taps.pixel[b - 1] + 1)
-            count += b - a
-    return min(low, high), high, count
-
-
-@implements(measure_box, BoxTaps)
-def _measure(taps: BoxTaps, k: int) -> tuple[int, int, int, int, int]:
-    top, bottom, down = _reach(taps, k, plain(0), taps.rows)
-    left, right, across = _reach(taps, k, taps.rows, taps.rows + taps.columns)
-    return top, bottom if across else top, left, right, down * across
+@kernel
+def _measure(taps: BoxTaps) -> None:
+    for k in range(len(taps.extents)):
+        reads = 1
+        for column in range(TOP, LEFT + 1, LEFT):
+            first, stop = (taps.rows, taps.rows + taps.columns) if column else (0, taps.rows)
+            low = high = count = 0
+            for number in range(first, stop):
+                a, b = taps_of(taps, k, number)
+                if a < b:
+                    least, most = get(taps.pixel, a), get(taps.pixel, b - 1) + 1
+                    low = least if least < low or not count else low
+                    high, count = most if most > high else high, count + b - a
+            taps.extents[k, column], taps.extents[k, column + 1] = low, high
+            reads *= count
+        taps.extents[k, READS] = reads
+        if not reads:
+            taps.extents[k, BOTTOM] = taps.extents[k, TOP]
 
 
 @implements(visit_box, BoxTaps)

@@ -1,15 +1,13 @@
 """What the RoI engines see of an array: a slab of some channels, which vectors run across."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from roikernels._backends.numba.jit import inline, kernel, plain
+from roikernels._backends.numba.jit import inline, plain
 from roikernels._backends.numba.memory import flat, store
 from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, width
 from roikernels._device import DType, HostArray
 
-TOP, BOTTOM, LEFT, RIGHT, READS = range(5)  # the columns of `extents_of`
+TOP, BOTTOM, LEFT, RIGHT, READS = range(5)  # the columns of a geometry's `extents`
 
 
 class Slab(NamedTuple):
@@ -130,21 +128,3 @@ def row_of(slab: Slab, y: int) -> int:
 def clear(data: HostArray, start: int, stop: int, zero: Vector) -> None:
     for at in range(start, stop, width(zero)):
         store(data, at, zero, stop - at)
-
-
-def measure_box(geometry: Any, k: int) -> tuple[int, int, int, int, int]:
-    """The half-open ranges of rows and columns that a box reads, and how many reads it makes."""
-    raise NotImplementedError
-
-
-@kernel
-def _measure(geometry: Any, extents: HostArray) -> None:
-    for k in range(len(extents)):
-        for column, value in enumerate(measure_box(geometry, k)):
-            extents[k, column] = value
-
-
-def extents_of(geometry: Any, boxes: int) -> HostArray:
-    extents = np.empty((boxes, 5), np.int64)
-    _measure(geometry, extents)
-    return extents

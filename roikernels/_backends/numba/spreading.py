@@ -23,7 +23,6 @@ from roikernels._backends.numba.slabs import (
     clear,
     crop_of,
     crops_of,
-    extents_of,
     has_channels_innermost,
     lanes_for,
     maps_of,
@@ -81,7 +80,7 @@ def _spread(
     notes: HostArray,
 ) -> None:
     spans, bands = -(-x.channels // plan.span), -(-x.height // plan.rows)
-    bins, step, origin = crops.rows * crops.columns, len(lanes), plain(0)
+    bins, step = crops.rows * crops.columns, plain(len(lanes))
     for item in range(first, stop):
         part, place = item % (x.groups * spans), item // (x.groups * spans)
         group, channel = part // spans, part % spans * plan.span
@@ -100,15 +99,15 @@ def _spread(
             if plan.extents[k, TOP] >= bottom or plan.extents[k, BOTTOM] <= top:
                 continue
             if not is_open and not plan.in_place:
-                transpose(x.data, start, x.per_channel, band, origin, step, count, pixels)
+                transpose(x.data, start, x.per_channel, band, 0, step, count, pixels)
             is_open = True
             if not crops.channels_last:
                 planes = (crops.box[k] * x.channels + channel) * bins
-                transpose(crops.data, planes, bins, tile, origin, step, count, bins)
+                transpose(crops.data, planes, bins, tile, 0, step, count, bins)
             crop = crop_of(crops, x, k, group, channel, tile, step)
             spread_box(geometry, k, (top, bottom), slab, crop, zeros(lanes), notes)
         if is_open and not plan.in_place:
-            transpose(band, origin, step, x.data, start, x.per_channel, pixels, count)
+            transpose(band, 0, step, x.data, start, x.per_channel, pixels, count)
 
 
 def spread(
@@ -142,7 +141,7 @@ def _spread_batch(
     rows = max(_BAND_BYTES // (maps.width * span * grad_x.itemsize), _LEAST_ROWS)
     bands = -(-maps.height // rows)
     rows = -(-maps.height // bands)
-    extents = extents_of(batch.geometry, len(batch.box))
+    extents = batch.geometry.extents
     first_box = batch.image.searchsorted(np.arange(len(grad_x) + 1))
     band_size = 0 if in_place else rows * maps.width * span
     tile_size = 0 if crops.channels_last else crops.rows * crops.columns * span

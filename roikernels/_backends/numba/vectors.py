@@ -279,6 +279,13 @@ def odds(low: Any, high: Any) -> Any:
 
 
 @primitive
+def lanes_after(vector: Any, skipped: Any, like: Any) -> Any:
+    """As many lanes as `like` has, after as many as the tuple `skipped` has."""
+    order = range(len(skipped), len(skipped) + like.lanes)
+    return like, lambda context, builder, a, *_: shuffle(builder, a, a, order)
+
+
+@primitive
 def doubled(vector: Any) -> Any:
     """Each lane of the first half, twice."""
     order = [n // 2 for n in range(vector.lanes)]
