@@ -1,7 +1,7 @@
 """The boxes of one map, in batches whose geometry takes bounded memory."""
 
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,8 +38,8 @@ def tap_batches(
     scale, coordinates = operator.scales[level], boxes.coordinates
     bins = bins_of(operator.size, sides, coordinates.dtype)
     samples = operator.samples if isinstance(operator, Align) else 0
-    costs = (samples or 2) * sum(operator.size)
-    if not samples:
+    costs: Any = (samples or 2) * sum(operator.size)
+    if not samples and (costs + 4 * max(sides)) * len(coordinates) > _BUDGET:
         extents = np.abs(coordinates[:, 2:] - coordinates[:, :2]) * scale
         costs = np.fmin(extents, 2 * max(sides)).sum(axis=1) + costs
     for box in _ordered_batches(boxes, level, costs):
@@ -75,5 +75,7 @@ def _ordered_batches(boxes: HostBoxes, level: int, costs: float | HostArray) -> 
         order = order[boxes.level.take(order) == level]
     if not len(order):
         return []
-    costs = costs.take(order) if isinstance(costs, np.ndarray) else np.full(len(order), costs)
-    return [order[run] for run in ragged.batches(costs.astype(np.float64), _BUDGET)]
+    if isinstance(costs, np.ndarray):
+        return [order[run] for run in ragged.batches(costs.take(order).astype(np.float64), _BUDGET)]
+    count = int(-(-_BUDGET // costs))
+    return [order[start : start + count] for start in range(0, len(order), count)]

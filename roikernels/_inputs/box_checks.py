@@ -88,9 +88,9 @@ def warn_of_slips(
             f"{coordinates[rows[0]].tolist()}. {advice}"
         )
 
-    # The first box nearly always settles it.
+    # The first point nearly always settles it.
     sides = shapes[0 if level is None else level[0]][:1:-1]
-    if _lie_off_map(scaled[:1], sides):
+    if not (-1 < scaled.item(0, 0) < sides[0] and -1 < scaled.item(0, 1) < sides[1]):
         every_side = np.array(shapes)[0 if level is None else level, :1:-1]
         if _lie_off_map(scaled, every_side):
             _warn(

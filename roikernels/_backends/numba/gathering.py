@@ -11,7 +11,7 @@ import numpy as np
 
 from roikernels._backends.numba.copying import transpose
 from roikernels._backends.numba.jit import inline, kernel, plain
-from roikernels._backends.numba.memory import BLOCK, flat
+from roikernels._backends.numba.memory import BLOCK, LINE, get, prefetch, workspace
 from roikernels._backends.numba.slabs import (
     BOTTOM,
     LEFT,
@@ -29,20 +29,19 @@ from roikernels._backends.numba.slabs import (
     slab_of,
 )
 from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, zeros
-from roikernels._backends.threads import run_shared
+from roikernels._backends.threads import get_num_threads, run_shared
 from roikernels._device import DType, HostArray
 from roikernels._geometry.batches import Batch
 
 _STRETCH = 32  # pixels of a row that are transposed together, where boxes are sparse
 _RUN = 1024  # and about as many where they are dense, since short runs defeat the prefetcher
-_WANTED_ITEMS = 64
 _STAGING_COST = 0.3  # of transposing an element, against fetching it alone
 
 
 class Plan(NamedTuple):
-    """An item is a run of boxes on one image, a group, and `span` channels."""
+    """An item is a run of boxes, a group, and `span` channels."""
 
-    runs: HostArray
+    run: int
     image: HostArray
     extents: HostArray
     span: int
@@ -63,16 +62,17 @@ def visit_box(
 def _stage(
     x: Maps, source: Slab, plan: Plan, k: int, ring: HostArray, held: HostArray, lanes: int
 ) -> Slab:
-    """Bring a box's pixels into the ring. `held` says which row each stretch of it holds."""
-    extents, mask = plan.extents, plan.ring_rows - 1
+    """Bring a box's pixels into the ring. `held` says where each stretch of it came from."""
+    extents, mask = plan.extents, max(plan.ring_rows - 1, 0)
     first, stop = extents[k, LEFT] // plan.stretch, -(-extents[k, RIGHT] // plan.stretch)
     for y in range(extents[k, TOP] & -plan.band, extents[k, BOTTOM], plan.band):
         for stretch in range(first, stop):
-            if held[y & mask, stretch] != y:
-                held[y & mask, stretch] = y
+            row = source.base + y * x.width
+            if held[y & mask, stretch] != row:
+                held[y & mask, stretch] = row
                 right = min((stretch + 1) * plan.stretch, x.width)
                 left = max(min(stretch * plan.stretch, right - BLOCK), 0)
-                at, to = source.base + y * x.width + left, ((y & mask) * x.width + left) * lanes
+                at, to = row + left, ((y & mask) * x.width + left) * lanes
                 pixels = (min(plan.band, x.height - y) - 1) * x.width + right - left
                 transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, pixels)
     return Slab(ring, plain(0), mask, x.width * lanes, lanes, plain(1), source.channels)
@@ -87,28 +87,34 @@ def _gather(
     x: Maps,
     crops: Crops,
     lanes: Lanes,
-    ring: HostArray,
+    ring: HostArray | None,
     held: HostArray,
-    tile: HostArray,
+    tile: HostArray | None,
     notes: HostArray,
 ) -> None:
-    spans, bins = -(-x.channels // plan.span), crops.rows * crops.columns
+    """Without a ring the maps are read in place, and without a tile so are the crops."""
+    step, bins = len(lanes), crops.rows * crops.columns
+    span = plan.span if ring is None else step
+    spans = -(-x.channels // span)
     for item in range(first, stop):
         run, part = item // (x.groups * spans), item % (x.groups * spans)
-        group, channel = part // spans, part % spans * plan.span
-        count = min(plan.span, x.channels - channel)
-        slab = source = slab_of(x, plan.image[plan.runs[run]], group, channel, count)
-        held[:] = -1
-        for k in range(plan.runs[run], plan.runs[run + 1]):
-            if plan.ring_rows:
-                slab = _stage(x, source, plan, k, ring, held, len(lanes))
-            crop = crop_of(crops, x, k, group, channel, tile, len(lanes))
+        group, channel = part // spans, part % spans * span
+        count = min(span, x.channels - channel)
+        for k in range(run * plan.run, min((run + 1) * plan.run, len(plan.image))):
+            slab = slab_of(x, get(plan.image, k), group, channel, count)
+            if ring is not None:
+                slab = _stage(x, slab, plan, k, ring, held, step)
+            crop = crop_of(crops, x, k, group, channel, tile, step)
             planes = (crops.box[k] * x.channels + channel) * bins
-            if not crops.channels_last and not plan.writes_crops:
-                transpose(crops.data, planes, bins, tile, 0, len(lanes), count, bins)
+            if tile is not None:
+                if plan.writes_crops:
+                    for n in range(0, count * bins, LINE):
+                        prefetch(crops.data, planes + n)
+                else:
+                    transpose(crops.data, planes, bins, tile, 0, step, count, bins)
             visit_box(geometry, k, part, slab, crop, zeros(lanes), notes)
-            if not crops.channels_last and plan.writes_crops:
-                transpose(tile, 0, len(lanes), crops.data, planes, bins, bins, count)
+            if tile is not None and plan.writes_crops:
+                transpose(tile, 0, step, crops.data, planes, bins, bins, count)
 
 
 class Gathering:
@@ -120,22 +126,22 @@ class Gathering:
         self.maps, self.crops = maps_of(x, crops.shape[1]), crops_of(crops, batch.box)
         self.image, self.extents = batch.image, geometry.extents
         maps, extents = self.maps, self.extents
-        self.edges = np.flatnonzero(np.diff(batch.image, prepend=-1, append=-1))
         self.reads = float(extents[:, READS].sum())
         self.lanes = lanes_for(dtype, maps.channels)
         self.ring_rows, self.stretch, self.band = 0, maps.width, 1
         if maps.per_channel > 1:
             heights = extents[:, BOTTOM] - extents[:, TOP]
             covered = float(heights @ (extents[:, RIGHT] - extents[:, LEFT] + _STRETCH))
-            whole = (len(self.edges) - 1) * maps.height * maps.width
+            images = min(self.image.item(-1) - self.image.item(0) + 1, len(self.image))
+            whole = images * maps.height * maps.width
             is_worth = self.reads / maps.groups > _STAGING_COST * min(covered, whole)
             if is_worth and maps.per_pixel == 1 and maps.channels > 4:
                 if covered > whole:
                     self.band = 1 << (_RUN // maps.width).bit_length()
                 else:
                     self.stretch = _STRETCH
-                rows = (-(extents[:, BOTTOM] // -self.band) - extents[:, TOP] // self.band).max()
-                self.ring_rows = self.band << max(int(rows) - 1, 0).bit_length()
+                bands = (int(heights.max()) + 2 * self.band - 2) // self.band  # that a box can meet
+                self.ring_rows = self.band << max(bands - 1, 0).bit_length()
             else:
                 self.lanes = lanes_of(dtype, 4)
         is_direct = maps.per_channel == 1 and self.crops.channels_last
@@ -146,11 +152,10 @@ class Gathering:
         """Visit every box. `notes` is the shape and type of each thread's scratch."""
         maps, crops, lanes = self.maps, self.crops, len(self.lanes)
         # A run that is split transposes some rows twice, so do that only to feed the threads.
-        wanted = _WANTED_ITEMS // (8 if self.ring_rows else 1)
-        length = -(-len(self.image) // -(-wanted // self.parts))
-        runs = np.union1d(self.edges, np.arange(0, len(self.image), length))
+        wanted = get_num_threads() * (4 if self.ring_rows else 32)
+        run = -(-len(self.image) // -(-wanted // self.parts))
         plan = Plan(
-            runs,
+            run,
             self.image,
             self.extents,
             self.span,
@@ -163,14 +168,14 @@ class Gathering:
         ring_size = rows * maps.width * lanes
         tile_size = 0 if crops.channels_last else crops.rows * crops.columns * lanes
 
-        def scratch() -> tuple[HostArray, ...]:
-            held = np.empty((rows, -(-maps.width // self.stretch)), np.int64)
-            ring, tile = np.empty(ring_size, maps.data.dtype), np.empty(tile_size, crops.data.dtype)
-            return flat(ring), held, flat(tile), np.zeros(*notes)
+        def scratch() -> tuple[HostArray | None, ...]:
+            held = np.full((rows, -(-maps.width // self.stretch)), -1)
+            ring, tile = workspace(ring_size, maps.data), workspace(tile_size, crops.data)
+            return ring, held, tile, np.zeros(*notes)
 
         run_shared(
             _gather,
-            (len(runs) - 1) * self.parts,
+            -(-len(self.image) // run) * self.parts,
             (self.reads / 4 + len(self.image) * crops.rows * crops.columns) * max(maps.channels, 8),
             geometry,
             plan,

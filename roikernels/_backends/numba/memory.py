@@ -3,6 +3,7 @@
 With NUMBA_BOUNDSCHECK=1 these check their bounds, as Numba's own indexing does.
 """
 
+from ctypes import addressof, c_char
 from functools import cache
 from typing import Any
 
@@ -17,13 +18,12 @@ from roikernels._device import DType, HostArray
 from roikernels._types import BOOL, FLOAT32, UINT8
 
 I64 = ir.IntType(64)
+LINE = 16  # float32 elements in a cache line
 BLOCK = 8  # the side of what `transpose_block` moves
 
 
 @cache
 def _storage_type(dtype: DType) -> DType:
-    if dtype in halves.RECORDS.values():
-        return dtype
     return UINT8 if dtype == BOOL else halves.RECORDS.get(dtype.name, np.dtype(dtype.str))
 
 
@@ -41,6 +41,17 @@ def flat(array: HostArray) -> HostArray:
     view = array.ravel("K").view(_storage_type(array.dtype))
     view.setflags(write=False)
     return view
+
+
+def workspace(size: int, like: HostArray) -> HostArray | None:
+    """Flat scratch that starts a cache line, or None for none, which compiles its uses away."""
+    if not size:
+        return None
+    block = np.empty(size + 64, like.dtype)
+    start = -addressof(c_char.from_buffer(block)) % 64 // block.itemsize
+    block = block[start : start + size]
+    block.setflags(write=False)
+    return block
 
 
 class _Memory:

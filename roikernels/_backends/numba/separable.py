@@ -7,7 +7,7 @@ import numpy as np
 
 from roikernels._backends.numba.gathering import Gathering, visit_box
 from roikernels._backends.numba.jit import implements, inline, kernel
-from roikernels._backends.numba.memory import fetch, get
+from roikernels._backends.numba.memory import LINE, fetch, get, prefetch
 from roikernels._backends.numba.slabs import BOTTOM, LEFT, READS, TOP, Crop, Slab, put, row_of
 from roikernels._backends.numba.spreading import add_to, spread, spread_box
 from roikernels._backends.numba.vectors import (
@@ -51,7 +51,7 @@ def box_taps(taps: Taps, crops: HostArray) -> BoxTaps:
 
 
 def _sum_type(taps: Taps) -> DType:
-    is_long = len(taps.pixel) > LONG_SUM // 2 and np.diff(taps.start).max() > LONG_SUM // 2
+    is_long = (taps.start[1:] - taps.start[:-1]).max() > LONG_SUM // 2
     return FLOAT64 if is_long else taps.weight.dtype
 
 
@@ -82,6 +82,19 @@ def _measure(taps: BoxTaps) -> None:
             taps.extents[k, BOTTOM] = taps.extents[k, TOP]
 
 
+@inline
+def _to_next_bin(
+    taps: BoxTaps, k: int, slab: Slab, top: int, bottom: int, left: int, right: int, j: int
+) -> int:
+    """About how far the next bin's pixels are from this one's, or 0 if they are staged."""
+    if slab.row_mask >= 0 or top == bottom or left == right or right == len(taps.pixel):
+        return 0
+    if j + 1 < taps.columns:
+        return (get(taps.pixel, right) - get(taps.pixel, left)) * slab.pixel
+    back = get(taps.pixel, left) - get(taps.pixel, taps_of(taps, k, taps.rows)[0])
+    return (get(taps.pixel, bottom) - get(taps.pixel, top)) * slab.row - back * slab.pixel
+
+
 @implements(visit_box, BoxTaps)
 def _pool(
     taps: BoxTaps, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, notes: HostArray
@@ -90,6 +103,7 @@ def _pool(
         top, bottom = taps_of(taps, k, i)
         for j in range(crop.left, crop.right):
             left, right = taps_of(taps, k, taps.rows + j)
+            ahead = _to_next_bin(taps, k, slab, top, bottom, left, right, j)
             for channel in range(0, slab.channels, width(zero)):
                 pooled = zero
                 for a in range(top, bottom):
@@ -97,6 +111,9 @@ def _pool(
                     line = zero
                     for b in range(left, right):
                         at = row + get(taps.pixel, b) * slab.pixel
+                        if ahead:
+                            prefetch(slab.data, at + ahead)
+                            prefetch(slab.data, at + ahead + LINE)
                         line = fma(fetch(slab.data, at, slab.lane, zero), get(taps.weight, b), line)
                     pooled = fma(line, get(taps.weight, a), pooled)
                 put(crop, i * crop.columns + j, channel, slab.channels, pooled)

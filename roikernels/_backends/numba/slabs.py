@@ -95,14 +95,14 @@ def slab_of(x: Maps, image: int, group: int, channel: int, count: int) -> Slab:
 
 @inline
 def crop_of(
-    crops: Crops, x: Maps, k: int, group: int, channel: int, tile: HostArray, lanes: int
+    crops: Crops, x: Maps, k: int, group: int, channel: int, tile: HostArray | None, lanes: int
 ) -> Crop:
     """The box's bins in place if their channels are innermost, else in `tile`."""
     top, bottom, left, right = 0, crops.rows, 0, crops.columns
     if x.groups > 1:
         top, left = group // crops.columns, group % crops.columns
         bottom, right = top + 1, left + 1
-    if not crops.channels_last:
+    if tile is not None:
         return Crop(tile, plain(0), lanes, tile.size, top, bottom, left, right, crops.columns)
     size = crops.rows * crops.columns * x.channels
     start = crops.box[k] * size

@@ -11,7 +11,7 @@ import numpy as np
 
 from roikernels._backends.numba.copying import transpose, written_in_order
 from roikernels._backends.numba.jit import inline, kernel, plain
-from roikernels._backends.numba.memory import fetch, flat, store
+from roikernels._backends.numba.memory import fetch, store, workspace
 from roikernels._backends.numba.slabs import (
     BOTTOM,
     READS,
@@ -44,7 +44,6 @@ class Plan(NamedTuple):
     extents: HostArray
     rows: int
     span: int
-    in_place: bool
     is_first: bool  # else the gradient holds earlier batches' sums
 
 
@@ -75,8 +74,8 @@ def _spread(
     x: Maps,
     crops: Crops,
     lanes: Lanes,
-    band: HostArray,
-    tile: HostArray,
+    band: HostArray | None,
+    tile: HostArray | None,
     notes: HostArray,
 ) -> None:
     spans, bands = -(-x.channels // plan.span), -(-x.height // plan.rows)
@@ -88,7 +87,7 @@ def _spread(
         bottom, count = min(top + plan.rows, x.height), min(plan.span, x.channels - channel)
         slab = slab_of(x, image, group, channel, count)
         start, pixels = slab.base + top * slab.row, (bottom - top) * x.width
-        if not plan.in_place:
+        if band is not None:
             row = x.width * step
             slab = Slab(band, -top * row, plain(-1), row, step, plain(1), step)
         is_open = plan.is_first
@@ -98,15 +97,15 @@ def _spread(
         for k in range(plan.first_box[image], plan.first_box[image + 1]):
             if plan.extents[k, TOP] >= bottom or plan.extents[k, BOTTOM] <= top:
                 continue
-            if not is_open and not plan.in_place:
+            if band is not None and not is_open:
                 transpose(x.data, start, x.per_channel, band, 0, step, count, pixels)
             is_open = True
-            if not crops.channels_last:
+            if tile is not None:
                 planes = (crops.box[k] * x.channels + channel) * bins
                 transpose(crops.data, planes, bins, tile, 0, step, count, bins)
             crop = crop_of(crops, x, k, group, channel, tile, step)
             spread_box(geometry, k, (top, bottom), slab, crop, zeros(lanes), notes)
-        if is_open and not plan.in_place:
+        if band is not None and is_open:
             transpose(band, 0, step, x.data, start, x.per_channel, pixels, count)
 
 
@@ -146,16 +145,15 @@ def _spread_batch(
     band_size = 0 if in_place else rows * maps.width * span
     tile_size = 0 if crops.channels_last else crops.rows * crops.columns * span
 
-    def scratch() -> tuple[HostArray, ...]:
-        band, tile = np.zeros(band_size, grad_x.dtype), np.zeros(tile_size, crops.data.dtype)
-        return flat(band), flat(tile), np.zeros(*notes)
+    def scratch() -> tuple[HostArray | None, ...]:
+        return workspace(band_size, grad_x), workspace(tile_size, crops.data), np.zeros(*notes)
 
     run_shared(
         _spread,
         len(grad_x) * bands * maps.groups * -(-maps.channels // span),
         float(extents[:, READS].sum()) * max(maps.channels, 8) / 2 + grad_x.size,
         batch.geometry,
-        Plan(first_box, extents, rows, span, in_place, is_first),
+        Plan(first_box, extents, rows, span, is_first),
         maps,
         crops,
         lanes,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.jit import inline, kernel
-from roikernels._backends.numba.memory import fetch, flat, get, load, store
+from roikernels._backends.numba.memory import fetch, flat, get, load, prefetch, store
 from roikernels._backends.numba.slabs import Maps, clear, maps_of
 from roikernels._backends.numba.vectors import (
     Lanes,
@@ -27,6 +27,7 @@ from roikernels._geometry.warps import Warps
 from roikernels._types import sum_type
 
 _LANES = 4
+_ROWS_AHEAD = 4  # text runs roughly level, so the rows below are read next
 _UP, _DOWN, _LEFT, _RIGHT = range(0, 4 * STRETCH, STRETCH)  # tables of weights
 
 
@@ -88,6 +89,7 @@ def _rectify(
                 for n in range(count):
                     value, at = zero, base + get(places, n)
                     if np.uint64(at - base) < room:  # a pixel and its neighbour in one load
+                        prefetch(x.data, at + _ROWS_AHEAD * below)
                         pair = load(x.data, at, pairs) * get(weights, _UP + n)
                         pair = fma(load(x.data, at + below, pairs), get(weights, _DOWN + n), pair)
                         value = lanes_after(pair, (), zero) * get(weights, _LEFT + n)
