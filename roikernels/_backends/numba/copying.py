@@ -11,6 +11,7 @@ from roikernels._backends.numba.memory import (
     copy_element,
     fetch,
     flat,
+    prefetch,
     store,
     transpose_block,
 )
@@ -50,6 +51,9 @@ def transpose(
             a, b = min(outer, across - BLOCK), min(inner, along - BLOCK)
             row, column = (a, b) if is_wide else (b, a)
             start, end = at + row * step + column, to + column * to_step + row
+            if is_wide and not inner & BLOCK:
+                for n in range(BLOCK):
+                    prefetch(source, start + n * step + 64)
             transpose_block(source, start, step, target, end, to_step)
 
 

@@ -22,6 +22,7 @@ from roikernels._backends.numba.slabs import (
     Crops,
     Maps,
     Slab,
+    bins_of_group,
     crop_of,
     crops_of,
     lanes_for,
@@ -46,7 +47,7 @@ class Plan(NamedTuple):
     extents: HostArray
     span: int
     ring_rows: int  # a power of two; 0 reads in place
-    stretch: int
+    shift: int  # log2 of the pixels in a stretch
     band: int  # rows that are transposed together: a power of two, and 1 unless they are whole
     writes_crops: bool
 
@@ -64,14 +65,14 @@ def _stage(
 ) -> Slab:
     """Bring a box's pixels into the ring. `held` says where each stretch of it came from."""
     extents, mask = plan.extents, max(plan.ring_rows - 1, 0)
-    first, stop = extents[k, LEFT] // plan.stretch, -(-extents[k, RIGHT] // plan.stretch)
+    first, stop = extents[k, LEFT] >> plan.shift, -(-extents[k, RIGHT] >> plan.shift)
     for y in range(extents[k, TOP] & -plan.band, extents[k, BOTTOM], plan.band):
         for stretch in range(first, stop):
             row = source.base + y * x.width
             if held[y & mask, stretch] != row:
                 held[y & mask, stretch] = row
-                right = min((stretch + 1) * plan.stretch, x.width)
-                left = max(min(stretch * plan.stretch, right - BLOCK), 0)
+                right = min((stretch + 1) << plan.shift, x.width)
+                left = max(min(stretch << plan.shift, right - BLOCK), 0)
                 at, to = row + left, ((y & mask) * x.width + left) * lanes
                 pixels = (min(plan.band, x.height - y) - 1) * x.width + right - left
                 transpose(x.data, at, x.per_channel, ring, to, lanes, source.channels, pixels)
@@ -93,28 +94,28 @@ def _gather(
     notes: HostArray,
 ) -> None:
     """Without a ring the maps are read in place, and without a tile so are the crops."""
-    step, bins = len(lanes), crops.rows * crops.columns
+    step, bins = plain(len(lanes)), crops.rows * crops.columns
     span = plan.span if ring is None else step
     spans = -(-x.channels // span)
     for item in range(first, stop):
         run, part = item // (x.groups * spans), item % (x.groups * spans)
         group, channel = part // spans, part % spans * span
-        count = min(span, x.channels - channel)
+        count, own_bins = min(span, x.channels - channel), bins_of_group(crops, x, group)
         for k in range(run * plan.run, min((run + 1) * plan.run, len(plan.image))):
             slab = slab_of(x, get(plan.image, k), group, channel, count)
             if ring is not None:
                 slab = _stage(x, slab, plan, k, ring, held, step)
-            crop = crop_of(crops, x, k, group, channel, tile, step)
+            crop = crop_of(crops, x, k, own_bins, channel, tile, step)
             planes = (crops.box[k] * x.channels + channel) * bins
             if tile is not None:
                 if plan.writes_crops:
                     for n in range(0, count * bins, LINE):
                         prefetch(crops.data, planes + n)
                 else:
-                    transpose(crops.data, planes, bins, tile, 0, step, count, bins)
+                    transpose(crops.data, planes, bins, tile, plain(0), step, count, bins)
             visit_box(geometry, k, part, slab, crop, zeros(lanes), notes)
             if tile is not None and plan.writes_crops:
-                transpose(tile, 0, step, crops.data, planes, bins, bins, count)
+                transpose(tile, plain(0), step, crops.data, planes, bins, bins, count)
 
 
 class Gathering:
@@ -128,7 +129,7 @@ class Gathering:
         maps, extents = self.maps, self.extents
         self.reads = float(extents[:, READS].sum())
         self.lanes = lanes_for(dtype, maps.channels)
-        self.ring_rows, self.stretch, self.band = 0, maps.width, 1
+        self.ring_rows, self.shift, self.band = 0, maps.width.bit_length(), 1
         if maps.per_channel > 1:
             heights = extents[:, BOTTOM] - extents[:, TOP]
             covered = float(heights @ (extents[:, RIGHT] - extents[:, LEFT] + _STRETCH))
@@ -139,7 +140,7 @@ class Gathering:
                 if covered > whole:
                     self.band = 1 << (_RUN // maps.width).bit_length()
                 else:
-                    self.stretch = _STRETCH
+                    self.shift = _STRETCH.bit_length() - 1
                 bands = (int(heights.max()) + 2 * self.band - 2) // self.band  # that a box can meet
                 self.ring_rows = self.band << max(bands - 1, 0).bit_length()
             else:
@@ -160,7 +161,7 @@ class Gathering:
             self.extents,
             self.span,
             self.ring_rows,
-            self.stretch,
+            self.shift,
             self.band,
             writes_crops,
         )
@@ -169,7 +170,7 @@ class Gathering:
         tile_size = 0 if crops.channels_last else crops.rows * crops.columns * lanes
 
         def scratch() -> tuple[HostArray | None, ...]:
-            held = np.full((rows, -(-maps.width // self.stretch)), -1)
+            held = np.full((rows, -(-maps.width >> self.shift)), -1)
             ring, tile = workspace(ring_size, maps.data), workspace(tile_size, crops.data)
             return ring, held, tile, np.zeros(*notes)
 

@@ -41,8 +41,8 @@ def inline(function: F) -> F:
 
 
 def routine(function: F) -> F:
-    """Compile a helper that is too large to repeat."""
-    return cast(F, register_jitable(**_INNER)(function))
+    """Compile a helper that is too large to repeat. Pass it no literal."""
+    return cast(F, njit(**_INNER)(function))
 
 
 def implements(generic: Callable[..., Any], kind: type) -> Callable[[F], F]:

@@ -48,7 +48,7 @@ def workspace(size: int, like: HostArray) -> HostArray | None:
     if not size:
         return None
     block = np.empty(size + 64, like.dtype)
-    start = -addressof(c_char.from_buffer(block)) % 64 // block.itemsize
+    start = -addressof(c_char.from_buffer(block.data)) % 64 // block.itemsize
     block = block[start : start + size]
     block.setflags(write=False)
     return block
@@ -100,6 +100,17 @@ class _Memory:
 def get(array: Any, at: Any) -> Any:
     """array.flat[at], without the test for a negative index."""
     return array.dtype, lambda context, builder, a, n: _Memory(context, builder, array, a).read(n)
+
+
+@primitive
+def assign(array: Any, at: Any, number: Any) -> Any:
+    """array.flat[at] = number, without the test for a negative index."""
+
+    def emit(context: Any, builder: Any, a: Any, place: Any, value: Any) -> None:
+        value = context.cast(builder, value, number, array.dtype)
+        _Memory(context, builder, array, a).write(place, value)
+
+    return types.none, emit
 
 
 @primitive

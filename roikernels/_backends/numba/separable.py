@@ -90,9 +90,12 @@ def _to_next_bin(
     if slab.row_mask >= 0 or top == bottom or left == right or right == len(taps.pixel):
         return 0
     if j + 1 < taps.columns:
-        return (get(taps.pixel, right) - get(taps.pixel, left)) * slab.pixel
-    back = get(taps.pixel, left) - get(taps.pixel, taps_of(taps, k, taps.rows)[0])
-    return (get(taps.pixel, bottom) - get(taps.pixel, top)) * slab.row - back * slab.pixel
+        bottom = top
+    else:
+        right = taps_of(taps, k, taps.rows)[0]
+    down: int = get(taps.pixel, bottom) - get(taps.pixel, top)
+    across: int = get(taps.pixel, right) - get(taps.pixel, left)
+    return down * slab.row + across * slab.pixel
 
 
 @implements(visit_box, BoxTaps)

@@ -8,6 +8,7 @@ from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, width
 from roikernels._device import DType, HostArray
 
 TOP, BOTTOM, LEFT, RIGHT, READS = range(5)  # the columns of a geometry's `extents`
+Bins = tuple[int, int, int, int]  # top, bottom, left, right
 
 
 class Slab(NamedTuple):
@@ -94,14 +95,19 @@ def slab_of(x: Maps, image: int, group: int, channel: int, count: int) -> Slab:
 
 
 @inline
+def bins_of_group(crops: Crops, x: Maps, group: int) -> Bins:
+    if x.groups == 1:
+        return plain(0), crops.rows, plain(0), crops.columns
+    top, left = group // crops.columns, group % crops.columns
+    return top, top + 1, left, left + 1
+
+
+@inline
 def crop_of(
-    crops: Crops, x: Maps, k: int, group: int, channel: int, tile: HostArray | None, lanes: int
+    crops: Crops, x: Maps, k: int, bins: Bins, channel: int, tile: HostArray | None, lanes: int
 ) -> Crop:
     """The box's bins in place if their channels are innermost, else in `tile`."""
-    top, bottom, left, right = 0, crops.rows, 0, crops.columns
-    if x.groups > 1:
-        top, left = group // crops.columns, group % crops.columns
-        bottom, right = top + 1, left + 1
+    top, bottom, left, right = bins
     if tile is not None:
         return Crop(tile, plain(0), lanes, tile.size, top, bottom, left, right, crops.columns)
     size = crops.rows * crops.columns * x.channels

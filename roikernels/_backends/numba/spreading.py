@@ -20,6 +20,7 @@ from roikernels._backends.numba.slabs import (
     Crops,
     Maps,
     Slab,
+    bins_of_group,
     clear,
     crop_of,
     crops_of,
@@ -85,7 +86,7 @@ def _spread(
         group, channel = part // spans, part % spans * plan.span
         image, top = place // bands, place % bands * plan.rows
         bottom, count = min(top + plan.rows, x.height), min(plan.span, x.channels - channel)
-        slab = slab_of(x, image, group, channel, count)
+        slab, own_bins = slab_of(x, image, group, channel, count), bins_of_group(crops, x, group)
         start, pixels = slab.base + top * slab.row, (bottom - top) * x.width
         if band is not None:
             row = x.width * step
@@ -98,15 +99,15 @@ def _spread(
             if plan.extents[k, TOP] >= bottom or plan.extents[k, BOTTOM] <= top:
                 continue
             if band is not None and not is_open:
-                transpose(x.data, start, x.per_channel, band, 0, step, count, pixels)
+                transpose(x.data, start, x.per_channel, band, plain(0), step, count, pixels)
             is_open = True
             if tile is not None:
                 planes = (crops.box[k] * x.channels + channel) * bins
-                transpose(crops.data, planes, bins, tile, 0, step, count, bins)
-            crop = crop_of(crops, x, k, group, channel, tile, step)
+                transpose(crops.data, planes, bins, tile, plain(0), step, count, bins)
+            crop = crop_of(crops, x, k, own_bins, channel, tile, step)
             spread_box(geometry, k, (top, bottom), slab, crop, zeros(lanes), notes)
         if band is not None and is_open:
-            transpose(band, 0, step, x.data, start, x.per_channel, pixels, count)
+            transpose(band, plain(0), step, x.data, start, x.per_channel, pixels, count)
 
 
 def spread(

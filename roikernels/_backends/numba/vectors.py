@@ -241,11 +241,6 @@ def where(mask: Any, chosen: Any, other: Any) -> Any:
     return kind, emit
 
 
-@primitive
-def lane(vector: Any, number: Any) -> Any:
-    return vector.dtype, lambda context, builder, a, n: builder.extract_element(a, n)
-
-
 def _fold(builder: Any, value: Any, lanes: int) -> Any:
     while (half := value.type.count // 2) >= lanes:
         low, high = (shuffle(builder, value, value, range(n, n + half)) for n in (0, half))
@@ -286,7 +281,13 @@ def lanes_after(vector: Any, skipped: Any, like: Any) -> Any:
 
 
 @primitive
-def doubled(vector: Any) -> Any:
-    """Each lane of the first half, twice."""
-    order = [n // 2 for n in range(vector.lanes)]
-    return vector, lambda context, builder, a: shuffle(builder, a, a, order)
+def interleaved(first: Any, second: Any) -> Any:
+    """The two vectors whose `evens` and `odds` these are."""
+    lanes = first.lanes
+    order = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+
+    def emit(context: Any, builder: Any, a: Any, b: Any) -> Any:
+        halves = [shuffle(builder, a, b, order[n : n + lanes]) for n in (0, lanes)]
+        return cgutils.pack_array(builder, halves)
+
+    return types.UniTuple(first, 2), emit

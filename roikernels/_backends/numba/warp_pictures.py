@@ -41,7 +41,7 @@ class Quads(NamedTuple):
 
 def suits(x: HostArray) -> bool:
     """Places within a picture are int32, which a vector of float64 converts to at once."""
-    return x.shape[1] <= _LANES and x[0].size < 2**31
+    return x.shape[1] <= _LANES and x.size < len(x) * 2**31
 
 
 @inline

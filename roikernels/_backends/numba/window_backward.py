@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._backends.numba.jit import inline, kernel
-from roikernels._backends.numba.memory import fetch, flat, get, scalar, store
+from roikernels._backends.numba import window_lines
+from roikernels._backends.numba.jit import kernel
+from roikernels._backends.numba.memory import assign, fetch, flat, get, scalar, store
 from roikernels._backends.numba.slabs import clear, lanes_for
 from roikernels._backends.numba.vectors import (
     Lanes,
     cast,
-    doubled,
     fma,
-    lane_numbers,
     lanes_of,
-    where,
     zeros,
 )
+from roikernels._backends.numba.window_lines import has_short_span, in_blocks
 from roikernels._backends.numba.window_rows import (
     Axes,
+    PerAxis,
     Rows,
+    counts_of,
+    has_tap,
     is_whole,
     item_of,
     rows_of,
@@ -34,16 +36,8 @@ from roikernels._backends.numba.window_rows import (
 )
 from roikernels._backends.threads import get_num_threads, run_shared
 from roikernels._device import HostArray
-from roikernels._geometry.windows import divisors, most_overlap
-from roikernels._operators import Window, WindowAxis
-
-Shares = tuple[HostArray, HostArray, HostArray]
-
-
-@inline
-def _taps(axis: WindowAxis, window: int, cell: int) -> bool:
-    """Whether a window whose span covers a cell has a tap on it."""
-    return axis.dilation == 1 or (cell + axis.before - window * axis.stride) % axis.dilation == 0
+from roikernels._geometry.windows import most_overlap
+from roikernels._operators import Window
 
 
 @kernel
@@ -54,9 +48,12 @@ def _across_channels(
     axes: Axes,
     grad: HostArray,
     grad_x: HostArray,
-    shares: Shares,
+    shares: PerAxis,
     lanes: Lanes,
+    starts: HostArray,
+    weights: HostArray,
 ) -> None:
+    """The last two are scratch, for the windows that tap one cell."""
     deep, tall, wide = axes
     zero, channels = zeros(lanes), plan.channels
     for item in range(first, stop):
@@ -66,66 +63,24 @@ def _across_channels(
             h0, rows = windows_over(tall, h)
             for w in range(left, right):
                 w0, columns = windows_over(wide, w)
-                to = (((volume * plan.depth + d) * plan.height + h) * plan.width + w) * channels
-                for c in range(0, channels, len(lanes)):
-                    total = zero
-                    for od in range(d0, d0 + slices):
-                        for oh in range(h0, h0 + rows):
-                            if not (_taps(deep, od, d) and _taps(tall, oh, h)):
-                                continue
+                count = 0
+                for od in range(d0, d0 + slices):
+                    for oh in range(h0, h0 + rows):
+                        if has_tap(deep, od, d) and has_tap(tall, oh, h):
                             row = ((volume * deep.outputs + od) * tall.outputs + oh) * wide.outputs
                             share = get(shares[0], od) * get(shares[1], oh)
                             for ow in range(w0, w0 + columns):
-                                if _taps(wide, ow, w):
-                                    value = fetch(grad, (row + ow) * channels + c, 1, zero)
-                                    total = fma(value, share * get(shares[2], ow), total)
+                                assign(starts, count, (row + ow) * channels)
+                                assign(weights, count, share * get(shares[2], ow))
+                                count += has_tap(wide, ow, w)
+                to = (((volume * plan.depth + d) * plan.height + h) * plan.width + w) * channels
+                for c in range(0, channels, len(lanes)):
+                    total = zero
+                    for n in range(count):
+                        total = fma(
+                            fetch(grad, get(starts, n) + c, 1, zero), get(weights, n), total
+                        )
                     store(grad_x, to + c, total, end - to - c)
-
-
-@kernel
-def _across_cells(
-    first: int,
-    stop: int,
-    plan: Rows,
-    axes: Axes,
-    grad: HostArray,
-    grad_x: HostArray,
-    shares: Shares,
-    lanes: Lanes,
-    stride: Lanes,
-) -> None:
-    """The length of `stride` is that along the rows, 1 or 2."""
-    deep, tall, wide = axes
-    zero, shift = zeros(lanes), len(stride) - 1
-    numbers = lane_numbers(zero, np.int32)
-    for item in range(first, stop):
-        volume, d, top, bottom, left, right, end = item_of(plan, item)
-        d0, slices = windows_over(deep, d)
-        for h in range(top, bottom):
-            h0, rows = windows_over(tall, h)
-            for w in range(left, right, len(lanes)):
-                total = zero
-                for tap in range(wide.kernel):
-                    reach = (
-                        w + wide.before - tap * wide.dilation
-                    )  # the first lane's window * stride
-                    ow, line = (reach + shift) >> shift, zero
-                    for od in range(d0, d0 + slices):
-                        for oh in range(h0, h0 + rows):
-                            if _taps(deep, od, d) and _taps(tall, oh, h):
-                                row = (
-                                    (volume * deep.outputs + od) * tall.outputs + oh
-                                ) * wide.outputs
-                                share = get(shares[0], od) * get(shares[1], oh)
-                                line = fma(fetch(grad, row + ow, 1, zero), share, line)
-                    line = line * fetch(shares[2], ow + len(lanes), 1, zero)
-                    reaches = numbers + reach
-                    is_real = (reaches >= 0) & (reaches < wide.outputs << shift)
-                    if shift:
-                        line, is_real = doubled(line), is_real & ((reaches & 1) == 0)
-                    total += where(is_real, line, zero)
-                to = ((volume * plan.depth + d) * plan.height + h) * plan.width + w
-                store(grad_x, to, total, end - to)
 
 
 @kernel
@@ -135,7 +90,7 @@ def _along_window(
     axes: Axes,
     grad: HostArray,
     grad_x: HostArray,
-    shares: Shares,
+    shares: PerAxis,
     lanes: Lanes,
 ) -> None:
     """Scatter each window in turn. An item is a volume."""
@@ -222,17 +177,25 @@ def backward(
         return run_shared(_scatter, items, moved, *arrays, sizes, lanes_of(dtype, 16))
 
     axes = three_axes(window.axes)
-    wide, lanes = axes[2], lanes_for(dtype, channels if channels_last else axes[2].length)
-    shares = [(1 / divisors(axis, window.count_padding)).astype(dtype) for axis in axes]
+    wide = axes[2]
+    shares = tuple([1 / counts for counts in counts_of(axes, window.count_padding, dtype)])
     work = grad_x.size * (math.prod(map(most_overlap, axes)) / 4 + 1) + grad.size
     plan = rows_of(grad_x.size, [axis.length for axis in axes], channels)
     both: tuple[Any, ...] = flat(grad), flat(grad_x)
     if channels_last:
-        return run_shared(_across_channels, plan.items, work, plan, axes, *both, (*shares,), lanes)
+        most = math.prod(map(most_overlap, axes)) + 1
+
+        def tables() -> tuple[HostArray, HostArray]:
+            return np.empty(most, np.int64), np.empty(most, dtype)
+
+        arguments = plan, axes, *both, shares, lanes_for(dtype, channels)
+        return run_shared(_across_channels, plan.items, work, *arguments, scratch=tables)
     if all(map(is_whole, axes)):
         return run_shared(_fill_volumes, volumes, work, *both, cells, lanes_of(dtype, 8))
-    if 0 < wide.kernel <= 32 and wide.stride <= 2 and wide.length < 2**29:
-        shares[2] = np.pad(shares[2], len(lanes))  # lanes overhang both ends of a row
-        sizes = (*shares,), lanes, (0,) * wide.stride  # type: ignore[assignment]
-        return run_shared(_across_cells, plan.items, work, plan, axes, *both, *sizes)
-    return run_shared(_along_window, volumes, work, axes, *both, (*shares,), lanes_of(dtype, 8))
+    if has_short_span(wide) and wide.kernel <= 32 and wide.stride <= 2:
+        lanes, stride = lanes_of(dtype, 64 // dtype.itemsize), (0,) * wide.stride
+        windows = (plan.columns + wide.kernel * wide.dilation) // wide.stride + 2
+        plan, lines = in_blocks(plan, windows, most_overlap(axes[0]) * most_overlap(axes[1]), lanes)
+        arguments = plan, axes, *both, shares, lanes, stride
+        return run_shared(window_lines.spread, plan.items, work, *arguments, scratch=lines)
+    return run_shared(_along_window, volumes, work, axes, *both, shares, lanes_of(dtype, 8))

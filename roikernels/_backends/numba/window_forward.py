@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from roikernels._backends.numba import window_lines
 from roikernels._backends.numba.jit import inline, kernel
 from roikernels._backends.numba.maxima import beats, greater
-from roikernels._backends.numba.memory import compared_type, fetch, flat, get, store
+from roikernels._backends.numba.memory import compared_type, fetch, flat, get, load, prefetch, store
 from roikernels._backends.numba.slabs import lanes_for
 from roikernels._backends.numba.vectors import (
     Lanes,
     Vector,
-    at_least,
     cast,
     evens,
     lane_numbers,
@@ -26,9 +26,13 @@ from roikernels._backends.numba.vectors import (
     where,
     zeros,
 )
+from roikernels._backends.numba.window_lines import has_short_span, in_blocks
 from roikernels._backends.numba.window_rows import (
     Axes,
+    PerAxis,
     Rows,
+    counts_of,
+    is_whole,
     item_of,
     rows_of,
     taps_on_input,
@@ -36,11 +40,12 @@ from roikernels._backends.numba.window_rows import (
 )
 from roikernels._backends.threads import run_shared
 from roikernels._device import DType, HostArray
-from roikernels._geometry.windows import divisors, most_taps
-from roikernels._operators import Window
+from roikernels._geometry.windows import most_taps
+from roikernels._operators import Window, WindowAxis
 from roikernels._types import FLOAT64, INT64, LONG_SUM, sum_type
 
-Counts = tuple[HostArray, HostArray, HostArray] | None
+Counts = PerAxis | None
+_AHEAD = 512  # elements that a long read prefetches
 _INT32 = np.dtype(np.int32)
 
 
@@ -68,7 +73,10 @@ def _across_channels(
     indices: HostArray | None,
     empty: Lanes,
     cells: Lanes,
+    together: int,
+    partial: HostArray,
 ) -> None:
+    """A pass over the channels takes `together` columns of a window, and leaves `partial`."""
     deep, tall, wide = axes
     nothing, channels = cast(empty[0], zeros(empty)), plan.channels
     for item in range(first, stop):
@@ -81,21 +89,29 @@ def _across_channels(
                 w0, columns = taps_on_input(wide, ow)
                 corner = (d0 * tall.length + h0) * wide.length + w0
                 to = (((volume * plan.depth + od) * plan.height + oh) * plan.width + ow) * channels
-                for c in range(0, channels, len(empty)):
-                    best, place = nothing, cast(corner, zeros(cells))
-                    for d in range(slices):
-                        for h in range(rows):
-                            down = d * deep.dilation * tall.length + h * tall.dilation
-                            cell = corner + down * wide.length
-                            for _ in range(columns):
-                                value = fetch(x, base + cell * channels + c, 1, nothing)
-                                best, place = _absorb(best, place, value, cell, counts, indices)
-                                cell += wide.dilation
-                    if counts is not None:
-                        best = best / (get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow))
-                    store(out, to + c, best, end - to - c)
-                    if indices is not None:
-                        store(indices, to + c, place, end - to - c)
+                for done in range(0, columns, together):
+                    some = min(together, columns - done)
+                    for c in range(0, channels, len(empty)):
+                        best = load(partial, c, nothing) if done else nothing
+                        place = cast(corner, zeros(cells))
+                        for d in range(slices):
+                            for h in range(rows):
+                                down = d * deep.dilation * tall.length + h * tall.dilation
+                                cell = corner + down * wide.length + done * wide.dilation
+                                for _ in range(some):
+                                    value = fetch(x, base + cell * channels + c, 1, nothing)
+                                    best, place = _absorb(best, place, value, cell, counts, indices)
+                                    cell += wide.dilation
+                        if done + some < columns:
+                            store(partial, c, best)
+                            continue
+                        if counts is not None:
+                            best = best / (
+                                get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow)
+                            )
+                        store(out, to + c, best, end - to - c)
+                        if indices is not None:
+                            store(indices, to + c, place, end - to - c)
 
 
 @kernel
@@ -106,14 +122,13 @@ def _across_outputs(
     axes: Axes,
     x: HostArray,
     out: HostArray,
-    counts: Counts,
-    indices: HostArray | None,
+    indices: HostArray,
     empty: Lanes,
     cells: Lanes,
     kernel_size: Lanes,
     stride: Lanes,
 ) -> None:
-    """The lengths of the last two are those sizes along the rows, or 0 if they are uncommon."""
+    """Maxima with indices. The last two are as long as those sizes on a row, or 0 if uncommon."""
     deep, tall, wide = axes
     nothing, lanes, step = cast(empty[0], zeros(empty)), len(empty), len(stride) or wide.stride
     spacing = lane_numbers(nothing, cells) * step
@@ -144,18 +159,39 @@ def _across_outputs(
                             columns = spacing + column
                             is_real = (columns >= 0) & (columns < wide.length)
                             value = where(is_real, value, nothing)
-                            if indices is not None:  # a window of only `nothing` needs a place too
-                                place = where(is_real & (place < 0), columns + row, place)
-                            best, place = _absorb(
-                                best, place, value, columns + row, counts, indices
-                            )
-                if counts is not None:
-                    across = at_least(fetch(counts[2], ow, 1, best), 1)
-                    best = best / (across * (get(counts[0], od) * get(counts[1], oh)))
+                            # A window of only `nothing` needs a place too.
+                            place = where(is_real & (place < 0), columns + row, place)
+                            best, place = _absorb(best, place, value, columns + row, None, indices)
                 to = ((volume * plan.depth + od) * plan.height + oh) * plan.width + ow
                 store(out, to, best, end - to)
-                if indices is not None:
-                    store(indices, to, place, end - to)
+                store(indices, to, place, end - to)
+
+
+@kernel
+def _whole_volumes(
+    first: int,
+    stop: int,
+    x: HostArray,
+    out: HostArray,
+    counts: Counts,
+    empty: Lanes,
+    cells: int,
+) -> None:
+    """Global pooling without indices."""
+    nothing, lanes = cast(empty[0], zeros(empty)), len(empty)
+    whole = (cells - 1) // lanes * lanes
+    is_real = lane_numbers(nothing, np.int32) < cells - whole
+    for volume in range(first, stop):
+        start, best = volume * cells, nothing
+        for at in range(start, start + whole, lanes):
+            prefetch(x, at + _AHEAD)
+            best, _ = _absorb(best, best, load(x, at, nothing), 0, counts, None)
+        last = where(is_real, fetch(x, start + whole, 1, nothing), nothing)
+        best, _ = _absorb(best, best, last, 0, counts, None)
+        best, _ = _merge_lanes(best, best, counts, None)
+        if counts is not None:
+            best = best / cells
+        store(out, volume, best, 1)
 
 
 @kernel
@@ -241,31 +277,61 @@ def forward(
         dtype = compared_type(x.dtype)
     else:
         dtype = FLOAT64 if taps > LONG_SUM else sum_type(x.dtype)
-        counts = tuple([divisors(axis, window.count_padding).astype(dtype) for axis in axes])
+        counts = counts_of(axes, window.count_padding, dtype)
 
-    run: Any
-    sizes: tuple[Lanes, ...] = ()
+    def empty(lanes: int) -> Lanes:
+        return _lowest(dtype, lanes) if window.maximum else lanes_of(dtype, lanes)
+
+    channels, cells = x.shape[1] if channels_last else 1, math.prod(x.shape[2:])
+    plan, work = (
+        rows_of(out.size, [axis.outputs for axis in axes], channels),
+        x.size + out.size * (taps / 4 + 1),
+    )
+    both: tuple[Any, ...] = flat(x), flat(out)
+    places = None if indices is None else flat(indices)
+    reach = cells + 32 * (wide.stride + wide.dilation) + wide.before + wide.after
+    place_type = _INT32 if reach < 2**30 else INT64
+
     if channels_last:
-        run, lanes = _across_channels, len(lanes_for(dtype, x.shape[1]))
-    elif wide.kernel and wide.outputs >= 4 and (wide.stride <= 2 or wide.kernel < 8):
-        run, lanes = _across_outputs, 16 if dtype.itemsize < 8 else 8
+        lanes, together = len(lanes_for(dtype, channels)), _columns_together(x, wide, indices)
+        arguments = (
+            plan,
+            axes,
+            *both,
+            counts,
+            places,
+            empty(lanes),
+            lanes_of(place_type, lanes),
+            together,
+        )
+        return run_shared(
+            _across_channels,
+            plan.items,
+            work,
+            *arguments,
+            scratch=lambda: (np.empty(channels + lanes, dtype),),
+        )
+    if indices is None and all(map(is_whole, axes)):
+        return run_shared(_whole_volumes, out.size, work, *both, counts, empty(8), cells)
+    if has_short_span(wide) and wide.outputs >= 4 and (wide.stride <= 2 or wide.kernel < 8):
+        lanes = 16 if dtype.itemsize < 8 else 8
         is_common = wide.kernel in (2, 3) and wide.stride <= 2
         sizes = (0,) * (wide.kernel * is_common), (0,) * (wide.stride * (wide.stride <= 2))
-    else:
-        run, lanes = _along_window, 8
-    reach = math.prod(x.shape[2:]) + 32 * (wide.stride + wide.dilation) + wide.before + wide.after
-    plan = rows_of(out.size, [axis.outputs for axis in axes], x.shape[1] if channels_last else 1)
-    run_shared(
-        run,
-        plan.items,
-        x.size + out.size * (taps / 4 + 1),
-        plan,
-        axes,
-        flat(x),
-        flat(out),
-        counts,
-        None if indices is None else flat(indices),
-        _lowest(dtype, lanes) if window.maximum else lanes_of(dtype, lanes),
-        lanes_of(_INT32 if reach < 2**30 else INT64, lanes),
-        *sizes,
-    )
+        if indices is not None:
+            arguments = plan, axes, *both, places, empty(lanes), lanes_of(place_type, lanes), *sizes
+            return run_shared(_across_outputs, plan.items, work, *arguments)
+        span = (plan.columns - 1) * wide.stride + wide.kernel * wide.dilation
+        plan, lines = in_blocks(plan, span, most_taps(axes[0]) * most_taps(axes[1]), empty(lanes))
+        arguments = plan, axes, *both, counts, empty(lanes), *sizes
+        return run_shared(window_lines.pool, plan.items, work, *arguments, scratch=lines)
+    arguments = plan, axes, *both, counts, places, empty(8), lanes_of(place_type, 8)
+    return run_shared(_along_window, plan.items, work, *arguments)
+
+
+def _columns_together(x: HostArray, wide: WindowAxis, indices: HostArray | None) -> int:
+    """A prefetcher follows a few streams, each in its own page, and no interleaved ones."""
+    pixel_bytes = x.shape[1] * x.itemsize
+    is_in_cache = 0 < 2 * wide.stride <= wide.kernel < 8  # from the neighbouring windows
+    if indices is not None or pixel_bytes <= 256 or is_in_cache:  # indices need row-major order
+        return wide.length
+    return 7 if pixel_bytes >= 4096 else 1

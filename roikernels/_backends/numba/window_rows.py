@@ -3,7 +3,10 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from roikernels._backends.numba.jit import inline
+from roikernels._device import DType, HostArray
 from roikernels._geometry import windows
 from roikernels._operators import WindowAxis
 
@@ -11,6 +14,8 @@ taps_on_input = inline(windows.taps_on_input)
 windows_over = inline(windows.windows_over)
 
 Axes = tuple[WindowAxis, WindowAxis, WindowAxis]
+PerAxis = tuple[HostArray, HostArray, HostArray]
+_ONES = np.ones(16, np.int64)
 _UNIT = WindowAxis(1, 1, 1)
 _ITEM_ELEMENTS = 2**14
 
@@ -18,6 +23,12 @@ _ITEM_ELEMENTS = 2**14
 def is_whole(axis: WindowAxis) -> bool:
     """Whether there is one window, which is the axis itself."""
     return (axis.kernel, axis.before, axis.after) == (axis.length, 0, 0) and axis.dilation == 1
+
+
+@inline
+def has_tap(axis: WindowAxis, window: int, cell: int) -> bool:
+    """Whether a window whose span covers a cell has a tap on it."""
+    return axis.dilation == 1 or (cell + axis.before - window * axis.stride) % axis.dilation == 0
 
 
 def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
@@ -32,6 +43,14 @@ def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
         last = WindowAxis(n * last.length, outputs, *scaled)
     depth, height, width = (_UNIT, _UNIT, *outer, last)[-3:]
     return depth, height, width
+
+
+def counts_of(axes: Axes, count_padding: bool, dtype: DType) -> PerAxis:
+    """Each window's divisor along each axis, and then ones for a vector to overreach into."""
+    deep, tall, wide = (
+        np.concatenate([windows.divisors(axis, count_padding), _ONES], dtype=dtype) for axis in axes
+    )
+    return deep, tall, wide
 
 
 class Rows(NamedTuple):
