@@ -41,6 +41,11 @@ def divisors(axis: WindowAxis, count_padding: bool) -> Any:
     return taps_on_input(axis, np.arange(axis.outputs))[1]
 
 
+def is_whole(axis: WindowAxis) -> bool:
+    """Whether there is one window, which is the axis itself."""
+    return (axis.kernel, axis.before, axis.after) == (axis.length, 0, 0) and axis.dilation == 1
+
+
 def most_taps(axis: WindowAxis) -> int:
     return min(axis.kernel or axis.length // axis.outputs + 2, axis.length)
 

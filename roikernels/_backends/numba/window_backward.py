@@ -27,7 +27,6 @@ from roikernels._backends.numba.window_rows import (
     Rows,
     counts_of,
     has_tap,
-    is_whole,
     item_of,
     rows_of,
     taps_on_input,
@@ -36,7 +35,7 @@ from roikernels._backends.numba.window_rows import (
 )
 from roikernels._backends.threads import get_num_threads, run_shared
 from roikernels._device import HostArray
-from roikernels._geometry.windows import most_overlap
+from roikernels._geometry.windows import is_whole, most_overlap
 from roikernels._operators import Window
 
 

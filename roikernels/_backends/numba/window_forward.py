@@ -32,7 +32,6 @@ from roikernels._backends.numba.window_rows import (
     PerAxis,
     Rows,
     counts_of,
-    is_whole,
     item_of,
     rows_of,
     taps_on_input,
@@ -40,7 +39,7 @@ from roikernels._backends.numba.window_rows import (
 )
 from roikernels._backends.threads import run_shared
 from roikernels._device import DType, HostArray
-from roikernels._geometry.windows import most_taps
+from roikernels._geometry.windows import is_whole, most_taps
 from roikernels._operators import Window, WindowAxis
 from roikernels._types import FLOAT64, INT64, LONG_SUM, sum_type
 

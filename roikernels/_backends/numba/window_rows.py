@@ -20,11 +20,6 @@ _UNIT = WindowAxis(1, 1, 1)
 _ITEM_ELEMENTS = 2**14
 
 
-def is_whole(axis: WindowAxis) -> bool:
-    """Whether there is one window, which is the axis itself."""
-    return (axis.kernel, axis.before, axis.after) == (axis.length, 0, 0) and axis.dilation == 1
-
-
 @inline
 def has_tap(axis: WindowAxis, window: int, cell: int) -> bool:
     """Whether a window whose span covers a cell has a tap on it."""
@@ -34,7 +29,7 @@ def has_tap(axis: WindowAxis, window: int, cell: int) -> bool:
 def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
     """Fold trailing whole axes into longer rows, then pad to three axes."""
     *outer, last = axes
-    while outer and is_whole(last):
+    while outer and windows.is_whole(last):
         n, outputs, kernel, stride, before, after, dilation = outer[-1]
         if not kernel or dilation > 1:
             break

@@ -49,10 +49,36 @@ def _axes(taps: Taps, size: Shape) -> Iterator[_Axis]:
             yield _Axis(pixels[key_starts[n] : key_starts[n + 1]], matrices)
 
 
-def _boxes(batches: Iterable[Batch[Taps]], size: Shape) -> Iterator[tuple[int, int, _Axis, _Axis]]:
+def _boxes(
+    batches: Iterable[Batch[Taps]], size: Shape, maps: HostArray, writes: bool = False
+) -> Iterator[tuple[int, HostArray, bool, _Axis, _Axis]]:
+    """Each box's row, its image as (H, W, C), whether that is planar, and its two axes.
+
+    A planar image that many taps read is turned round once, since patches have short rows.
+    """
     for batch in batches:
         axes = _axes(batch.geometry, size)
-        yield from zip(batch.box.tolist(), batch.image.tolist(), axes, axes, strict=True)
+        edges = batch.geometry.start[:-1].reshape(len(batch.box), -1)[:, [0, size[0]]].ravel()
+        taps = np.diff(edges, append=len(batch.geometry.pixel))
+        for run in ragged.equal_runs(batch.image):
+            planes = maps[batch.image[run.start]]
+            reads = taps[::2][run] @ taps[1::2][run]
+            turns = maps.flags.c_contiguous and len(planes) > 8 and reads > 1.5 * planes[0].size
+            image = planes.transpose(1, 2, 0)
+            if turns:
+                image = np.empty(image.shape, image.dtype)
+                _copy_in_tiles(planes, image.transpose(2, 0, 1))
+            for box in batch.box[run].tolist():
+                yield box, image, maps.flags.c_contiguous and not turns, next(axes), next(axes)
+            if turns and writes:
+                _copy_in_tiles(image.transpose(2, 0, 1), planes)
+
+
+def _copy_in_tiles(source: HostArray, target: HostArray) -> None:
+    """Between the memory orders of (C, H, W), which NumPy would do without regard for the cache."""
+    source, target = source.reshape(len(source), -1), target.reshape(len(source), -1)
+    for pixels in pieces(source.shape[1], 4 * len(source)):
+        target[:, pixels] = source[:, pixels]
 
 
 def _bands(rows: _Axis, columns: _Axis, channels: int) -> Iterator[tuple[HostArray, Any]]:
@@ -83,10 +109,6 @@ def _contract(patch: HostArray, down: HostArray, across: HostArray, planar: bool
     return np.asarray(across @ lines.reshape(-1, columns, channels))
 
 
-def _is_planar(x: HostArray) -> bool:
-    return x.flags.c_contiguous
-
-
 def _pooled(image: HostArray, rows: _Axis, columns: _Axis, planar: bool) -> Any:
     """(PH, PW, C) for every pair of a row matrix and a column matrix, tiled; or 0."""
     total: Any = None
@@ -98,28 +120,26 @@ def _pooled(image: HostArray, rows: _Axis, columns: _Axis, planar: bool) -> Any:
 
 
 def forward(x: HostArray, batches: Iterable[Batch[Taps]], out: HostArray) -> None:
-    images, crops, planar = x.transpose(0, 2, 3, 1), out.transpose(0, 2, 3, 1), _is_planar(x)
-    for box, image, rows, columns in _boxes(batches, out.shape[2:]):
-        pooled = _pooled(images[image], rows, columns, planar)
+    crops = out.transpose(0, 2, 3, 1)
+    for box, image, planar, rows, columns in _boxes(batches, out.shape[2:], x):
+        pooled = _pooled(image, rows, columns, planar)
         crops[box] = 0 if pooled is None else pooled
 
 
 def backward(grad: HostArray, batches: Iterable[Batch[Taps]], grad_x: HostArray) -> None:
     grad_x.fill(0)
-    images, crops = grad_x.transpose(0, 2, 3, 1), grad.transpose(0, 2, 3, 1)
-    planar = _is_planar(grad_x)
-    for box, image, rows, columns in _boxes(batches, grad.shape[2:]):
+    crops = grad.transpose(0, 2, 3, 1)
+    for box, image, planar, rows, columns in _boxes(batches, grad.shape[2:], grad_x, writes=True):
         for down, index in _bands(rows, columns, grad.shape[1]):
-            images[image][index] += _contract(crops[box], down[0].T, columns.matrices[0].T, planar)
+            image[index] += _contract(crops[box], down[0].T, columns.matrices[0].T, planar)
 
 
 def box_gradient(
     grad: HostArray, x: HostArray, batches: Iterable[Batch[Taps]], out: HostArray
 ) -> None:
-    images, planar = x.transpose(0, 2, 3, 1), _is_planar(x)
     channels, height, width = grad.shape[1:]
-    for box, image, rows, columns in _boxes(batches, grad.shape[2:]):
-        pooled = _pooled(images[image], rows, columns, planar)
+    for box, image, planar, rows, columns in _boxes(batches, grad.shape[2:], x):
+        pooled = _pooled(image, rows, columns, planar)
         if pooled is not None:
             tiles = pooled.reshape(3, height, 3, width, channels)[[0, 1, 0, 2], :, [1, 0, 2, 0]]
             out[box] = (tiles * grad[box].transpose(1, 2, 0)).sum(axis=(1, 2, 3), dtype=FLOAT64)

@@ -9,7 +9,7 @@ import numpy as np
 from roikernels._backends.numpy.indexing import add_at, flat, pieces
 from roikernels._device import DType, HostArray
 from roikernels._geometry.ragged import equal_runs
-from roikernels._geometry.windows import divisors, most_taps, taps_on_input, windows_over
+from roikernels._geometry.windows import divisors, is_whole, most_taps, taps_on_input, windows_over
 from roikernels._operators import Window, WindowAxis
 from roikernels._types import FLOAT64, LONG_SUM, sum_type
 
@@ -65,12 +65,24 @@ def _windows(x: HostArray, dimension: int, axis: WindowAxis) -> Iterator[tuple[A
     return _gathered(x, dimension, first, count, axis.dilation)
 
 
+def _reduce_taps(
+    combine: np.ufunc, empty: float, x: HostArray, dimension: int, axis: WindowAxis, out: HostArray
+) -> None:
+    """A pass for each tap. Two taps that every window has share the first pass."""
+    taps = [(out[_along(dimension, w)], x[_along(dimension, c)]) for w, c in _tap_slices(axis)]
+    taps.sort(key=lambda tap: -tap[0].size)
+    if len(taps) > 1 and taps[1][0].size == out.size:
+        combine(taps.pop(0)[1], taps.pop(0)[1], out=out, dtype=out.dtype.type)
+    else:
+        out.fill(empty)
+    for results, cells in taps:
+        combine(results, cells, out=results)
+
+
 def _sum(x: HostArray, dimension: int, axis: WindowAxis, dtype: DType) -> HostArray:
     out = _resized(x, dimension, axis.outputs, dtype)
     if 0 < axis.kernel <= _SHORT_KERNEL:
-        out.fill(0)
-        for windows, cells in _tap_slices(axis):
-            out[_along(dimension, windows)] += x[_along(dimension, cells)]
+        _reduce_taps(np.add, 0, x, dimension, axis, out)
     else:
         for numbers, taps in _windows(x, dimension, axis):
             out[_along(dimension, numbers)] = taps.sum(axis=dimension + 1, dtype=dtype)
@@ -86,11 +98,9 @@ def _first_cells(x: HostArray, dimension: int, axis: WindowAxis) -> HostArray:
 def _maximum(x: HostArray, dimension: int, axis: WindowAxis) -> HostArray:
     out = _resized(x, dimension, axis.outputs, x.dtype)
     if 0 < axis.kernel <= _SHORT_KERNEL:
-        is_whole = x.dtype.kind in "iu"
-        out.fill(np.iinfo(x.dtype).min if is_whole else x.dtype.kind != "b" and -np.inf)
-        for windows, cells in _tap_slices(axis):
-            best = out[_along(dimension, windows)]
-            np.maximum(best, x[_along(dimension, cells)], out=best)
+        is_integer = x.dtype.kind in "iu"
+        lowest = np.iinfo(x.dtype).min if is_integer else x.dtype.kind != "b" and -np.inf
+        _reduce_taps(np.maximum, lowest, x, dimension, axis, out)
     else:
         for numbers, taps in _windows(x, dimension, axis):
             out[_along(dimension, numbers)] = taps.max(axis=dimension + 1)
@@ -122,7 +132,12 @@ def _counts(window: Window, dtype: DType) -> HostArray:
 def forward(
     window: Window, x: HostArray, out: HostArray, indices: HostArray | None, channels_last: bool
 ) -> None:
-    axes = list(enumerate(window.axes, 2))
+    axes, cells = list(enumerate(window.axes, 2)), math.prod(x.shape[2:])
+    is_short_mean = not window.maximum and cells <= LONG_SUM and x.dtype == sum_type(x.dtype)
+    if is_short_mean and all(map(is_whole, window.axes)):  # BLAS sums short rows far faster
+        planes = x.reshape(len(x), -1, cells) if channels_last else x.reshape(-1, cells)
+        out[...] = (planes @ np.ones(cells, x.dtype)).reshape(out.shape) / cells
+        return
     if not window.maximum:
         dtype = FLOAT64 if sum(map(most_taps, window.axes)) > LONG_SUM else sum_type(x.dtype)
         counts = _counts(window, dtype)
@@ -167,6 +182,9 @@ def backward(
     grad_x: HostArray,
     channels_last: bool,
 ) -> None:
+    if indices is None and all(map(is_whole, window.axes)):
+        grad_x[...] = grad.astype(grad_x.dtype) / math.prod(grad_x.shape[2:])
+        return
     if indices is None:
         counts = _counts(window, grad_x.dtype)
         for block in _blocks(grad_x, channels_last):
