@@ -1,8 +1,10 @@
 """GPU memory as the rest of the package sees it, whichever framework owns it."""
 
 import ctypes
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,19 +30,37 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
 
 
-class Runtime(Hashable, Protocol):
+class Runtime(ABC):
     """One device of one framework: its allocator and its current stream."""
 
     device: int
 
+    @abstractmethod
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> "DeviceArray":
         """Allocate a dense array. Strides are in bytes."""
 
+    @abstractmethod
     def upload(self, host: NDArray[Any]) -> "DeviceArray":
         """Copy a C-contiguous host array to the device, without waiting for the stream."""
 
+    @abstractmethod
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
+
+    def allocator(
+        self, shape: Shape, dtype: DType, strides: Shape
+    ) -> Callable[[], tuple[Any, int]]:
+        """`empty`, prepared for many calls. Each gives the framework's array and its address."""
+
+        def allocate() -> tuple[Any, int]:
+            array = self.empty(shape, dtype, strides)
+            return array.owner, array.pointer
+
+        return allocate
+
+    def launcher(self, launch: Launch, parameters: ctypes.Structure) -> Callable[[], None]:
+        """`launch`, prepared for many calls. Each passes what `parameters` holds by then."""
+        return partial(self.launch, launch, parameters)
 
 
 class DeviceArray:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from roikernels._backends.cuda.runtime import launch_on_stream
-from roikernels._device import Array, DeviceArray, DType, HostArray, Launch, Shape
+from roikernels._device import Array, DeviceArray, DType, HostArray, Launch, Runtime, Shape
 from roikernels._inputs.dlpack import bfloat16
 from roikernels._types import UINT8
 
@@ -36,7 +36,7 @@ def torch_type(dtype: DType) -> torch.dtype:
     return found
 
 
-class TorchRuntime:
+class TorchRuntime(Runtime):
     """One GPU, with PyTorch's allocator and PyTorch's current stream on that GPU."""
 
     def __init__(self, device: int) -> None:

@@ -1,8 +1,9 @@
 """Prints, as JSON, the host's time for one GPU call of every operator, on the stubbed driver.
 
-    python -m tests.benchmarks.host_times CALLS
+    python -m tests.benchmarks.host_times ROUNDS
 
-Real CuPy allocates and launches. The stub's own callbacks count, and a real driver's work does not.
+It is the best round of 50 repeated calls. Real CuPy allocates and launches.
+The stub's own callbacks count, and a real driver's work does not.
 """
 
 import json
@@ -26,21 +27,24 @@ OPERATORS = {
 }
 
 
-def main(calls):
+def main(count):
     stub_driver.install(drop_launches=True)
     import cupy
 
     # A launch costs the host the same whatever the kernel does, so none is compiled but this.
     nothing = cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")
-    times = {}
+    calls = {}
     with patch.object(runtime, "load_function", lambda kernel: nothing):
         for name, row in OPERATORS.items():
             data = row.shrunk().data().map(to_cupy)
-            for direction in ("forward", "backward"):
-                call = data.call(direction)
-                call(), call()  # the second is recorded
-                times[f"{name}-{direction}"] = min(timeit.repeat(call, number=calls)) / calls
-    print(json.dumps(times))
+            calls |= {f"{name}-{way}": data.call(way) for way in ("forward", "backward")}
+        for call in [*calls.values()] * 2:  # the second of each is recorded
+            call()
+        # In turns, so that a busy moment of the machine spoils no call's every round.
+        rounds = [
+            [timeit.timeit(call, number=50) / 50 for call in calls.values()] for _ in range(count)
+        ]
+    print(json.dumps(dict(zip(calls, map(min, zip(*rounds, strict=True)), strict=True))))
 
 
 if __name__ == "__main__":

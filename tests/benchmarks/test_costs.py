@@ -98,7 +98,7 @@ def test_startup_first_call(benchmark, name, tmp_path):
 @pytest.mark.benchmark(group="host time")
 def test_host_time(benchmark):
     pytest.importorskip("cupy")
-    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "300"
+    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "100"
     times = json.loads(benchmark.pedantic(run_python, command, {"seconds": 300}))
     title = "Host time on the stubbed driver, `{}` {}"
     figures = [(title.format(*key.split("-")), t, HOST_TIME.value, "s") for key, t in times.items()]

@@ -3,11 +3,11 @@
 import numpy as np
 
 import roikernels
-from roikernels._device import DeviceArray
+from roikernels._device import DeviceArray, Runtime
 from roikernels._layout import dense_strides
 
 
-class Recorder:
+class Recorder(Runtime):
     """A Runtime that allocates nothing and runs nothing."""
 
     device = 0

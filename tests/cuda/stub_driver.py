@@ -244,8 +244,17 @@ def install(drop_launches=False):
         driver.expected = launch.kernel, type(parameters)  # which the driver cannot know
         real(self, launch, parameters, *stream)
 
+    def launcher(self, launch, parameters, real=CupyRuntime.launcher):
+        queue = real(self, launch, parameters)
+
+        def noted():
+            driver.expected = launch.kernel, type(parameters)
+            queue()
+
+        return noted
+
     if not drop_launches:
-        CupyRuntime.launch = launch
+        CupyRuntime.launch, CupyRuntime.launcher = launch, launcher
     return driver
 
 

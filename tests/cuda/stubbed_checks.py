@@ -43,6 +43,23 @@ def test_calls_use_the_current_stream_and_never_wait(driver, name, boxes_on_host
         check(call, results)
 
 
+@pytest.mark.parametrize("device", [0, 1])
+@for_each(["multiscale_roi_align", "roi_perspective_transform", "max_pool"])
+def test_played_back_calls_in_flight_keep_their_own_arrays(driver, name, device):
+    calls = [example(name).map_x(lambda x, n=n: x * n) for n in (1, 2, 3, 4)]
+    with cupy.cuda.Device(device):
+        there, grad = list(map(placed, calls)), CUDA.place(calls[0].upstream())
+    driver.waits.clear()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        results = [call.results(OnDevice, grad) for call in there]
+        assert not driver.waits
+        assert places_of(driver) == {(1, 0) if device else (0, stream.ptr)}
+    with cupy.cuda.Device(device) as holder:
+        holder.synchronize()
+        for call, result in zip(calls, results, strict=True):
+            check(call, result)
+
+
 def test_another_device_is_used_with_its_own_current_stream(driver):
     call = example("roi_align")
     with cupy.cuda.Device(1):

@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from roikernels._device import DeviceArray
+from roikernels._device import DeviceArray, Runtime
 from tests.emulator import memory
 from tests.emulator.build import KernelError, build_kernel, scheduler, source_lines
 from tests.emulator.signature import pointers_of
@@ -80,7 +80,7 @@ def broken_limit(launch, static_shared, parameter_bytes):
     return None
 
 
-class EmulatedRuntime:
+class EmulatedRuntime(Runtime):
     """Runs each launch at once on the CPU. The `owner` of its arrays is a NumPy array."""
 
     def __init__(self, device=0):

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._backends.cuda.compiler import load_cupy, load_function
-from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Shape
+from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Runtime, Shape
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 
@@ -29,8 +30,12 @@ class _Function:
     def __init__(self, raw: Any, parameter_bytes: int) -> None:
         self.raw = raw
         self.call = raw.kernel
-        self.parameter_type = np.dtype((np.void, parameter_bytes))
+        self.parameter_type = np.dtype([("bytes", np.void, parameter_bytes)])
         self.shared_bytes = 0
+
+    def arguments(self, parameters: Any) -> tuple[np.void]:
+        """CuPy passes a `np.void` by value. One with a field is a view, not a copy."""
+        return (np.frombuffer(parameters, self.parameter_type)[0],)
 
     def allow_shared(self, size: int) -> None:
         """Opt in to dynamic shared memory, whose default limit is 48 KiB less the static part."""
@@ -73,7 +78,7 @@ class _Staging(NamedTuple):
     copied: Any
 
 
-class CupyRuntime:
+class CupyRuntime(Runtime):
     """One device, with CuPy's allocator and CuPy's current stream on that device."""
 
     def __init__(self, device: int) -> None:
@@ -92,6 +97,20 @@ class CupyRuntime:
         return _Allocation(
             self._allocate(prod(shape) * dtype.itemsize), shape, strides, dtype, self
         )
+
+    def allocator(
+        self, shape: Shape, dtype: DType, strides: Shape
+    ) -> Callable[[], tuple[Any, int]]:
+        elsewhere, size = super().allocator(shape, dtype, strides), prod(shape) * dtype.itemsize
+        ndarray = self._cupy.ndarray
+
+        def allocate() -> tuple[Any, int]:
+            if self._current_device() != self.device:
+                return elsewhere()
+            memory = self._allocate(size)
+            return ndarray(shape, dtype, memory, strides), memory.ptr
+
+        return allocate
 
     def upload(self, host: HostArray) -> DeviceArray:
         if self._current_device() != self.device:
@@ -132,15 +151,31 @@ class CupyRuntime:
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
                 return self.launch(launch, parameters, stream)
-        kernel, grid, block, shared_bytes = launch
+        function = self._function_for(launch, parameters)
+        arguments = function.arguments(parameters)
+        function.call(launch.grid, launch.block, arguments, launch.shared_bytes, stream)
+
+    def launcher(self, launch: Launch, parameters: ctypes.Structure) -> Callable[[], None]:
+        with self._cupy.cuda.Device(self.device):
+            function = self._function_for(launch, parameters)
+        (_, grid, block, shared_bytes), arguments = launch, function.arguments(parameters)
+
+        def queue() -> None:
+            if self._current_device() != self.device:
+                return self.launch(launch, parameters)
+            function.call(grid, block, arguments, shared_bytes, None)
+
+        return queue
+
+    def _function_for(self, launch: Launch, parameters: ctypes.Structure) -> _Function:
+        kernel, _, _, shared_bytes = launch
         function = self._functions.get(kernel)
         if function is None:
             loaded = _Function(load_function(kernel), ctypes.sizeof(parameters))
             function = self._functions.setdefault(kernel, loaded)
         if shared_bytes > function.shared_bytes:
             function.allow_shared(shared_bytes)
-        packed = np.frombuffer(parameters, function.parameter_type)  # type: ignore[call-overload]
-        function.call(grid, block, (packed[0],), shared_bytes, stream)  # a np.void goes by value
+        return function
 
 
 @cache

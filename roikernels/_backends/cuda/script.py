@@ -1,7 +1,7 @@
 """The allocations and launches of one call, recorded on stand-in arrays and played on real ones."""
 
 import ctypes
-import struct
+import threading
 from collections.abc import Callable, Iterator
 from math import prod
 from operator import itemgetter
@@ -13,7 +13,6 @@ from roikernels._types import UINT8
 _ARRAY_BITS = 48  # a stand-in's address is its number, and then an offset of this many bits
 _MIDDLE = 1 << (_ARRAY_BITS - 1)  # where it starts, since strides can be negative
 _WORKSPACE_ALIGNMENT = 256
-_POINTER = struct.Struct("P")
 
 
 class NotRecordable(Exception):
@@ -27,40 +26,43 @@ class _StandIn(DeviceArray):
         raise NotRecordable
 
 
-class _Step(NamedTuple):
-    launch: Launch
-    parameters: ctypes.Structure
-    pointers: list[tuple[int, int, int]]  # a field's offset, the array in it, and bytes into that
+class _Pointer(NamedTuple):
+    words: memoryview  # of a kernel's parameters
+    word: int
+    array: int
+    offset: int  # bytes into that array
 
 
 class Script(NamedTuple):
     """Its arrays are numbered: the inputs, the results, and then one workspace."""
 
     runtime: Runtime
-    results: list[tuple[Shape, DType, Shape]]
+    allocators: list[Callable[[], tuple[Any, int]]]
     workspace_bytes: int
-    steps: list[_Step]
+    pointers: list[_Pointer]
+    launchers: list[Callable[[], None]]
     arrange: Callable[[list[Any]], Any]
+    lock: threading.Lock  # of the parameters
 
     def play(self, addresses: list[int]) -> Any:
-        runtime, results, workspace_bytes, steps, arrange = self
-        owners, write = [], _POINTER.pack_into
-        for shape, dtype, strides in results:
-            result = runtime.empty(shape, dtype, strides)
-            addresses.append(result.pointer)
-            owners.append(result.owner)
+        runtime, allocators, workspace_bytes, pointers, launchers, arrange, lock = self
+        results = []
+        for allocate in allocators:
+            result, address = allocate()
+            results.append(result)
+            addresses.append(address)
         if workspace_bytes:
             workspace = runtime.empty((workspace_bytes,), UINT8, (1,))
             addresses.append(workspace.pointer)
-        for launch, template, pointers in steps:
-            parameters = template.__class__.from_buffer_copy(template)
-            for field, array, offset in pointers:
-                write(parameters, field, addresses[array] + offset)
-            runtime.launch(launch, parameters)
-        return arrange(owners)
+        with lock:
+            for words, word, array, offset in pointers:
+                words[word] = addresses[array] + offset
+            for launch in launchers:
+                launch()
+        return arrange(results)
 
 
-class Recorder:
+class Recorder(Runtime):
     """A `Runtime` that only takes notes. Every input gets its stand-in before the call."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -101,17 +103,19 @@ class Recorder:
                 size = prod(array.shape) * array.dtype.itemsize
                 workspace_bytes += (size + _WORKSPACE_ALIGNMENT) & -_WORKSPACE_ALIGNMENT
 
-        steps = []
-        for launch, parameters in self._launches:
-            pointers = []
-            for field in _pointer_fields(type(parameters)):
-                if address := _POINTER.unpack_from(parameters, field)[0]:
+        runtime, pointers = self._runtime, []
+        for _, parameters in self._launches:
+            words = memoryview(parameters).cast("B").cast("Q")
+            for word in (field // words.itemsize for field in _pointer_fields(type(parameters))):
+                if address := words[word]:
                     array = self._arrays[address >> _ARRAY_BITS]
                     number, start = homes[array]
-                    pointers.append((field, number, start + address - array.pointer))
-            steps.append(_Step(launch, parameters, pointers))
-        layouts = [(array.shape, array.dtype, array.strides) for array in results]
-        return Script(self._runtime, layouts, workspace_bytes, steps, arrange)
+                    pointers.append(_Pointer(words, word, number, start + address - array.pointer))
+        allocators = [runtime.allocator(a.shape, a.dtype, a.strides) for a in results]
+        launchers = [runtime.launcher(*pair) for pair in self._launches]
+        return Script(
+            runtime, allocators, workspace_bytes, pointers, launchers, arrange, threading.Lock()
+        )
 
 
 def _arrangement(returned: Any, results: list[DeviceArray]) -> Callable[[list[Any]], Any]:

@@ -50,12 +50,20 @@ def _samples(batches: Iterable[Batch[Warps]], shape: Shape, dtype: DType) -> Ite
             for some in pieces(len(alike), length * max(channels, _MANY_CHANNELS)):
                 spans = alike[some]
                 k, u = owner[spans], np.arange(start, stop[spans].max())
-                matrix = warps.matrix[k].transpose(1, 2, 0)[..., None]
-                x, y, depth = matrix[:, 0] * u + (matrix[:, 1] * v[spans, None] + matrix[:, 2])
-                inside = u < stop[spans, None]
-                row, down = _locate(y / depth, height, warps.margin, inside, dtype)
-                column, right = _locate(x / depth, width, warps.margin, inside, dtype)
-                pixel = ((row + image[k, None] * height) * width + column).astype(np.int64)
+                lines = warps.matrix[k].transpose(1, 0, 2)
+                lines[..., 1] = lines[..., 1] * v[spans] + lines[..., 2]
+                x, y, depth = lines[..., :2] @ np.array([u, np.ones_like(u)], FLOAT64)
+                inside = np.ones(x.shape, bool)
+                if stop[spans].min() <= u[-1]:
+                    inside = u < stop[spans, None]
+                row, down = _locate(np.divide(y, depth, out=y), height, warps.margin, inside, dtype)
+                column, right = _locate(
+                    np.divide(x, depth, out=x), width, warps.margin, inside, dtype
+                )
+                if image[k].any():
+                    row += image[k, None] * height
+                row *= width
+                pixel = np.add(row, column, out=row).astype(np.int64)
                 share = 1 / (tall * wide)
                 yield _Samples(
                     box[k], v[spans] // tall, u // wide, share, inside, pixel, down, right
@@ -72,7 +80,7 @@ def _locate(
         below = np.minimum(np.floor(position), max(side - 2, 0))
     else:
         below = np.floor(position)
-    return below, (position - below).astype(dtype)
+    return below, np.subtract(position, below, out=position).astype(dtype)
 
 
 def _corners(shape: Shape) -> list[int]:
@@ -80,23 +88,36 @@ def _corners(shape: Shape) -> list[int]:
     return [0, right, down, down + right]
 
 
-def _places(array: HostArray, pixel: HostArray) -> tuple[HostArray, int]:
-    """(C, *pixel.shape) places in the memory of `array`, and the step between pixels."""
+def _first_channel(array: HostArray, pixel: HostArray) -> tuple[HostArray, int]:
+    """Where pixels start in the memory of `array`, and the step between them."""
     channels, plane = array.shape[1], array.shape[2] * array.shape[3]
-    planes = np.arange(channels)[:, None, None]
     if not array.flags.c_contiguous:
-        return pixel * channels + planes, channels
+        return pixel * channels, channels
     if len(array) > 1:
         pixel = pixel + pixel // plane * (plane * (channels - 1))
-    return pixel + planes * plane, 1
+    return pixel, 1
+
+
+def _places(array: HostArray, first: HostArray) -> HostArray:
+    """(C, *first.shape): the places of every channel."""
+    places: HostArray = first + np.arange(array.shape[1])[:, None, None] * flat(array)[1][1]
+    return places
 
 
 def _read_corners(x: HostArray, pixel: HostArray) -> list[HostArray]:
     if x.shape[1] >= _MANY_CHANNELS and not x.flags.c_contiguous:
         table = x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1])
         return [table[n:].take(pixel, axis=0).transpose(2, 0, 1) for n in _corners(x.shape)]
-    places, step = _places(x, pixel)
-    return [flat(x)[0][n * step :].take(places) for n in _corners(x.shape)]
+    memory, (_, per_channel, *_) = flat(x)
+    first, step = _first_channel(x, pixel)
+    if x.shape[1] < _MANY_CHANNELS:  # one small array of places serves every gather
+        values = np.empty((4, x.shape[1], *pixel.shape), x.dtype)
+        for corner, n in zip(values, _corners(x.shape), strict=True):
+            for channel, plane in enumerate(corner):
+                memory[n * step + channel * per_channel :].take(first, out=plane, mode="clip")
+        return list(values)
+    places = _places(x, first)
+    return [memory[n * step :].take(places) for n in _corners(x.shape)]
 
 
 def forward(
@@ -122,13 +143,21 @@ def forward(
             if most > 1:
                 _add_to_bins(sums[:, :, stretch], samples, values.transpose(1, 2, 0))
             else:
-                out[samples.box, :, samples.row, stretch] = values.transpose(1, 0, 2)
+                _write_rows(out[..., stretch], samples, values)
         if most > 1:
             out[rows] = sums.transpose(0, 3, 1, 2)
 
 
+def _write_rows(out: HostArray, samples: _Samples, values: HostArray) -> None:
+    if len(values) < _MANY_CHANNELS:  # or NumPy's inner loop would run over the few channels
+        for channel, plane in enumerate(values):
+            out[samples.box, channel, samples.row] = plane
+    else:
+        out[samples.box, :, samples.row] = values.transpose(1, 0, 2)
+
+
 def _weights(samples: _Samples) -> list[HostArray]:
-    down = samples.down * samples.share
+    down = samples.down if samples.share == 1 else samples.down * samples.share
     up, left = samples.share - down, 1 - samples.right
     return [up * left, up * samples.right, down * left, down * samples.right]
 
@@ -163,6 +192,7 @@ def backward(grad: HostArray, batches: Iterable[Batch[Warps]], grad_x: HostArray
     for samples in _samples(batches, grad_x.shape, grad_x.dtype):
         upstream = grad[samples.box, :, samples.row].take(samples.columns, axis=2)
         upstream = np.where(samples.inside, upstream.transpose(1, 0, 2), 0).astype(grad_x.dtype)
-        places, step = _places(grad_x, samples.pixel)
+        first, step = _first_channel(grad_x, samples.pixel)
+        places = _places(grad_x, first)
         for corner, weight in zip(_corners(grad_x.shape), _weights(samples), strict=True):
             add_at(flat(grad_x)[0][corner * step :], places, upstream * weight)
