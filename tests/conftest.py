@@ -1,8 +1,15 @@
+import gc
 import os
 
 import pytest
 
 from tests.backends import BACKENDS, gpu_count
+
+
+def pytest_collection_finish():
+    """Compilers allocate so much that the collector would scan PyTorch over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -29,6 +29,7 @@ _KERNEL_FLAGS = (
     # The least optimisation that fuses multiplications and additions, as NVRTC does.
     *("-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "-mfma", "-mf16c"),
     "-fno-tree-loop-im",  # a load hoisted out of its branch would look like a race
+    "--param=ggc-min-heapsize=1000000",  # g++ otherwise spends a fifth of its time collecting
     "-fwhole-program",  # skips the file's other entry points
     *("-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics", "-fno-plt", "-w"),
     *("-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-nostdlib", "-nostdinc"),

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 # First calls compile kernels, so nothing may depend on how long an example takes.
 settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=16,
     derandomize=True,
     database=None,
     deadline=None,

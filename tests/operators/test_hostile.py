@@ -173,6 +173,6 @@ def test_with_numba_checking_bounds(request, tmp_path):
     """Numba reads these settings once, and its cache does not record them."""
     profile = request.config.getoption("--hypothesis-profile") or "quick"
     selection = [f"{__file__}::test_float32", "-k", "numba", f"--hypothesis-profile={profile}"]
-    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     printed = run_python("-m", "pytest", "-q", *selection, seconds=1200, **settings)
     assert f"{len(OPERATORS)} passed" in printed

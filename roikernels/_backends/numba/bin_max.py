@@ -8,7 +8,7 @@ import numpy as np
 from roikernels._backends.numba.gathering import Gathering, visit_box
 from roikernels._backends.numba.jit import implements, inline, kernel
 from roikernels._backends.numba.maxima import beats
-from roikernels._backends.numba.memory import compared_type, fetch, flat, get, scalar
+from roikernels._backends.numba.memory import assign, compared_type, fetch, flat, get, scalar
 from roikernels._backends.numba.separable import BoxTaps, box_taps, taps_of
 from roikernels._backends.numba.slabs import Crop, Slab, put, row_of
 from roikernels._backends.numba.vectors import Vector, cast, lane_numbers, where, width
@@ -98,19 +98,25 @@ def _scatter(
     channels_last: bool,
 ) -> None:
     boxes, channels, bins, plane = shape
+    image = 0
     for item in range(first, stop):
         low, high = item * _CHANNELS_PER_ITEM, min((item + 1) * _CHANNELS_PER_ITEM, channels)
         for k in range(boxes):
             for channel in range(low, high):
                 for number in range(bins):
+                    at = (k * channels + channel) * bins + number
                     if channels_last:
                         at = (k * bins + number) * channels + channel
-                        to = places[at] * channels + channel
+                    place = get(places, at)
+                    if place < 0:
+                        continue
+                    if channels_last:
+                        to = place * channels + channel
                     else:
-                        at = (k * channels + channel) * bins + number
-                        to = places[at] + (places[at] // plane * (channels - 1) + channel) * plane
-                    if places[at] >= 0:
-                        grad_x[to] += scalar(grad, at)
+                        if not 0 <= place - image * plane < plane:  # divide once a box at most
+                            image = place // plane
+                        to = place + (image * (channels - 1) + channel) * plane
+                    assign(grad_x, to, get(grad_x, to) + scalar(grad, at))
 
 
 def backward(grad: HostArray, places: HostArray, grad_x: HostArray) -> None:

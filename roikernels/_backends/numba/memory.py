@@ -137,6 +137,19 @@ def load(array: Any, at: Any, like: Any) -> Any:
 
 
 @primitive
+def load_every(array: Any, at: Any, step: Any, like: Any) -> Any:
+    """Elements as far apart as the tuple `step` is long. That many vectors must be in the array."""
+    lanes = max(len(step), 1) * like.lanes
+
+    def emit(context: Any, builder: Any, a: Any, start: Any, *_: Any) -> Any:
+        memory = _Memory(context, builder, array, a)
+        raw = memory.read(start, lanes)
+        return memory.decode(shuffle(builder, raw, raw, range(0, lanes, lanes // like.lanes)), like)
+
+    return like, emit
+
+
+@primitive
 def fetch(array: Any, at: Any, step: Any, like: Any) -> Any:
     """The elements `step` apart from `at`. Lanes outside the array hold its last element.
 

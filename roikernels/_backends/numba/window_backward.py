@@ -149,13 +149,13 @@ def _scatter(
                 clear(grad_x, at + low, at + high, zeros(lanes))
         if channels == 1:
             for at in range(volume * outputs, (volume + 1) * outputs):
-                grad_x[np.uint64(base + get(indices, at))] += scalar(grad, at)
+                to = base + get(indices, at)
+                assign(grad_x, to, get(grad_x, to) + scalar(grad, at))
             continue
         for at in range(volume * outputs * channels, (volume + 1) * outputs * channels, channels):
             for c in range(low, high):
-                grad_x[np.uint64(base + get(indices, at + c) * channels + c)] += scalar(
-                    grad, at + c
-                )
+                to = base + get(indices, at + c) * channels + c
+                assign(grad_x, to, get(grad_x, to) + scalar(grad, at + c))
 
 
 def backward(

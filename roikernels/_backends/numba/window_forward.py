@@ -26,7 +26,7 @@ from roikernels._backends.numba.vectors import (
     where,
     zeros,
 )
-from roikernels._backends.numba.window_lines import has_short_span, in_blocks
+from roikernels._backends.numba.window_lines import COMMON_STRIDE, has_short_span, in_blocks
 from roikernels._backends.numba.window_rows import (
     Axes,
     PerAxis,
@@ -315,7 +315,10 @@ def forward(
     if has_short_span(wide) and wide.outputs >= 4 and (wide.stride <= 2 or wide.kernel < 8):
         lanes = 16 if dtype.itemsize < 8 else 8
         is_common = wide.kernel in (2, 3) and wide.stride <= 2
-        sizes = (0,) * (wide.kernel * is_common), (0,) * (wide.stride * (wide.stride <= 2))
+        sizes = (
+            (0,) * (wide.kernel * is_common),
+            (0,) * (wide.stride * (wide.stride <= COMMON_STRIDE)),
+        )
         if indices is not None:
             arguments = plan, axes, *both, places, empty(lanes), lanes_of(place_type, lanes), *sizes
             return run_shared(_across_outputs, plan.items, work, *arguments)

@@ -11,12 +11,11 @@ import numpy as np
 
 from roikernels._backends.numba.jit import inline, kernel
 from roikernels._backends.numba.maxima import greater
-from roikernels._backends.numba.memory import assign, fetch, get, load, store, workspace
+from roikernels._backends.numba.memory import assign, fetch, get, load, load_every, store, workspace
 from roikernels._backends.numba.vectors import (
     Lanes,
     Vector,
     cast,
-    evens,
     fma,
     interleaved,
     lane_numbers,
@@ -35,6 +34,7 @@ from roikernels._backends.numba.window_rows import (
 from roikernels._device import HostArray
 from roikernels._operators import WindowAxis
 
+COMMON_STRIDE = 4  # up to here lanes are shuffled into place, not fetched one by one
 _BLOCK_ELEMENTS = 2**12  # half of a core's L1 cache
 
 
@@ -57,12 +57,13 @@ def in_blocks(
 ) -> tuple[Rows, Callable[[], tuple[Lines]]]:
     """Items whose lines of `cells` fit the cache, and the function that makes their scratch."""
     width, dtype = len(lanes), lanes[0].dtype
-    pitch = (-(-cells // width) + 2) * width  # two vectors overreach
+    pitch = (-(-cells // width) + 1) * width  # a store can overreach by a vector
     rows = min(max(_BLOCK_ELEMENTS // pitch, 1), plan.height)
 
     def scratch() -> tuple[Lines]:
         starts, weights = np.empty(rows_read + 1, np.int64), np.empty(rows_read + 1, dtype)
-        return (Lines(workspace(rows * pitch, weights), pitch, starts, weights),)
+        data = workspace(rows * pitch + COMMON_STRIDE * width, weights)  # and a load by more
+        return (Lines(data, pitch, starts, weights),)
 
     return plan._replace(rows=rows), scratch
 
@@ -96,7 +97,7 @@ def pool(
     for item in range(first, stop):
         volume, od, top, bottom, left, right, end = item_of(plan, item)
         origin = left * step - wide.before  # the column of a line's first element
-        low, high = max(origin, 0), min(origin + lines.pitch - 2 * lanes, wide.length)
+        low, high = max(origin, 0), min(origin + lines.pitch - lanes, wide.length)
         if left != margin:  # the padding stays from item to item
             margin = left
             for at in range(0, lines.data.size, lanes):
@@ -121,10 +122,8 @@ def pool(
             for ow in range(left, right, lanes):
                 at, value = (oh - top) * lines.pitch + (ow - left) * step, nothing
                 for tap in range(taps):
-                    if len(stride) == 2:
-                        cells = evens(
-                            load(lines.data, at, value), load(lines.data, at + lanes, value)
-                        )
+                    if len(stride):
+                        cells = load_every(lines.data, at, stride, value)
                     else:
                         cells = fetch(lines.data, at, step, value)
                     value, at = _combine(value, cells, counts) if tap else cells, at + wide.dilation
@@ -158,7 +157,7 @@ def spread(
     for item in range(first, stop):
         volume, d, top, bottom, left, right, end = item_of(plan, item)
         origin = (left + wide.before - reach) >> shift  # the window of a line's first element
-        low, high = max(origin, 0), min(origin + lines.pitch - 2 * width, wide.outputs)
+        low, high = max(origin, 0), min(origin + lines.pitch - width, wide.outputs)
         if left != margin:
             margin = left
             for at in range(0, lines.data.size, width):

@@ -1,6 +1,7 @@
 """What the window kernels share: three spatial axes, and rows as items of work."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,12 @@ def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
 
 def counts_of(axes: Axes, count_padding: bool, dtype: DType) -> PerAxis:
     """Each window's divisor along each axis, and then ones for a vector to overreach into."""
+    is_short = max(axis.outputs for axis in axes) <= _ITEM_ELEMENTS
+    return (_counts if is_short else _counts.__wrapped__)(axes, count_padding, dtype)
+
+
+@lru_cache(maxsize=64)
+def _counts(axes: Axes, count_padding: bool, dtype: DType) -> PerAxis:
     deep, tall, wide = (
         np.concatenate([windows.divisors(axis, count_padding), _ONES], dtype=dtype) for axis in axes
     )
