@@ -1,8 +1,8 @@
 """What the two CPU back ends share: geometry in, one engine's loops out.
 
-A set of engines is a package with the modules `copying`, `separable`, `planes`, `deformable`,
-`warp`, `bin_max` and `window`. Their arrays have the axes (N, C, *spatial), and the gradients that
-they write are in the type of the sums.
+A set of engines is a package with the modules `copying`, `precise`, `separable`, `planes`,
+`deformable`, `warp`, `bin_max` and `window`. Their arrays have the axes (N, C, *spatial), and the
+gradients that they write are in the type of the sums.
 """
 
 import math
@@ -97,6 +97,12 @@ class _Engine:
     def sides(self, level: int = 0) -> tuple[int, int]:
         return self.job.shapes[level][2], self.job.shapes[level][3]
 
+    def batches(self, level: int, with_slopes: bool = False) -> Any:
+        precise = self.backend.engine("precise").precise_taps
+        return tap_batches(
+            self.operator, self.boxes, level, self.sides(level), precise, with_slopes
+        )
+
     @_quietly
     def backward(self, grad: HostArray, grad_maps: list[Any], places: HostArray | None) -> None:
         is_long = crowds_pixels(self.operator, self.boxes)
@@ -118,9 +124,6 @@ class _TapEngine(_Engine):
         per_bin = isinstance(self.operator, BinMean) or self.operator.per_bin
         return self.backend.engine("planes" if per_bin else "separable")
 
-    def batches(self, level: int, with_slopes: bool = False) -> Any:
-        return tap_batches(self.operator, self.boxes, level, self.sides(level), with_slopes)
-
     @_quietly
     def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
         for level, x in enumerate(maps):
@@ -139,8 +142,7 @@ class _TapEngine(_Engine):
 class _BinMaxEngine(_Engine):
     @_quietly
     def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
-        batches = tap_batches(self.operator, self.boxes, 0, self.sides())
-        self.backend.engine("bin_max").forward(maps[0], batches, out, *extras)
+        self.backend.engine("bin_max").forward(maps[0], self.batches(0), out, *extras)
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
         self.backend.engine("bin_max").backward(grad, places, sums)

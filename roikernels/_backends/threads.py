@@ -76,6 +76,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
 
 
+def threads_for(work: float) -> int:
+    worthwhile = int(work / _LEAST_WORK_PER_THREAD)
+    return min(worthwhile, get_num_threads()) if worthwhile > 1 else 1
+
+
 def run_shared(
     kernel: Callable[..., None],
     items: int,
@@ -89,9 +94,7 @@ def run_shared(
     The items' outputs must be disjoint. `work` is roughly the number of elements read and
     written. Each thread makes its scratch once; `most_threads` bounds the total.
     """
-    threads = min(items, most_threads, int(work / _LEAST_WORK_PER_THREAD))
-    if threads > 1:
-        threads = min(threads, get_num_threads())
+    threads = min(items, most_threads, threads_for(work))
     if threads <= 1:
         kernel(0, items, *arguments, *scratch())
         return

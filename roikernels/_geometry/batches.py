@@ -1,6 +1,6 @@
 """The boxes of one map, in batches whose geometry takes bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +9,6 @@ from roikernels._backends.interface import HostBoxes
 from roikernels._device import HostArray
 from roikernels._geometry import ragged
 from roikernels._geometry.align import align_taps
-from roikernels._geometry.precise import precise_taps
 from roikernels._geometry.taps import Taps, bins_of
 from roikernels._geometry.warps import Warps, perspective_warps, rotated_warps
 from roikernels._geometry.whole_pixels import whole_pixel_taps
@@ -33,8 +32,10 @@ def tap_batches(
     boxes: HostBoxes,
     level: int,
     sides: Size,
+    precise_taps: Callable[..., Taps],
     with_slopes: bool = False,
 ) -> Iterator[Batch[Taps]]:
+    """Each back end has a `precise_taps` of its own around the formulas of precise.py."""
     scale, coordinates = operator.scales[level], boxes.coordinates
     bins = bins_of(operator.size, sides, coordinates.dtype)
     samples = operator.samples if isinstance(operator, Align) else 0

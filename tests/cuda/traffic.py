@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from roikernels._backends.cpu import CpuBackend
+from roikernels._backends.numpy.precise import precise_taps
 from roikernels._geometry.batches import tap_batches
 from roikernels._geometry.deformable import frames_of
 from tests.benchmarks.cases import Case
@@ -34,7 +35,7 @@ def tap_reads(job, run):
     """
     total, (rows, columns) = 0, job.operator.size
     for level, shape in enumerate(job.shapes):
-        for _, _, taps in tap_batches(job.operator, job.boxes, level, shape[2:]):
+        for _, _, taps in tap_batches(job.operator, job.boxes, level, shape[2:], precise_taps):
             for first in range(0, len(taps.start) - 1, rows + columns):
                 starts = taps.start[first + rows : first + rows + columns + 1]
                 bins = np.split(taps.pixel[starts[0] : starts[-1]], starts[1:-1] - starts[0])

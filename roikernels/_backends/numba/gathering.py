@@ -30,7 +30,7 @@ from roikernels._backends.numba.slabs import (
     slab_of,
 )
 from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, zeros
-from roikernels._backends.threads import get_num_threads, run_shared
+from roikernels._backends.threads import run_shared, threads_for
 from roikernels._device import DType, HostArray
 from roikernels._geometry.batches import Batch
 
@@ -153,7 +153,10 @@ class Gathering:
         """Visit every box. `notes` is the shape and type of each thread's scratch."""
         maps, crops, lanes = self.maps, self.crops, len(self.lanes)
         # A run that is split transposes some rows twice, so do that only to feed the threads.
-        wanted = get_num_threads() * (4 if self.ring_rows else 32)
+        work = (self.reads / 4 + len(self.image) * crops.rows * crops.columns) * max(
+            maps.channels, 8
+        )
+        wanted = threads_for(work) * (4 if self.ring_rows else 32)
         run = -(-len(self.image) // -(-wanted // self.parts))
         plan = Plan(
             run,
@@ -177,7 +180,7 @@ class Gathering:
         run_shared(
             _gather,
             -(-len(self.image) // run) * self.parts,
-            (self.reads / 4 + len(self.image) * crops.rows * crops.columns) * max(maps.channels, 8),
+            work,
             geometry,
             plan,
             maps,

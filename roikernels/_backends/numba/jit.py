@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit
 from numba.extending import overload, register_jitable
 
-from roikernels._geometry import windows
+from roikernels._geometry import precise, windows
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,7 +17,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER = {**_OPTIONS, "no_cpython_wrapper": True}
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(windows.__file__)]
+_SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    Path(windows.__file__),
+    Path(precise.__file__),
+]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
