@@ -24,6 +24,7 @@ from roikernels._backends.numba.vectors import (
     lane_numbers,
     lanes_of,
     magnitude,
+    unroll_loops,
     where,
     zeros,
 )
@@ -138,6 +139,7 @@ def _merge(
 def _deform(
     first: int, stop: int, action: Any, plan: Plan, x: Maps, lanes: Lanes, tables: Tables
 ) -> None:
+    unroll_loops()
     zero, frames = zeros(lanes), plan.frames
     real, whole = lane_numbers(zero, plan.offsets), lane_numbers(zero, np.int64)
     per_class, padded = x.channels // plan.classes, plan.cells.shape[1]

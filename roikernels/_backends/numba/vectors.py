@@ -194,6 +194,9 @@ def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
         result, emit = define(*kinds)
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            # Most loops here make a few trips. Unrolling them is no quicker, and slow to compile.
+            if "inlinehint" not in builder.function.attributes:
+                builder.function.attributes.add("optsize")
             value = emit(context, builder, *cgutils.unpack_tuple(builder, values[0]))
             return context.get_dummy_value() if result == types.none else value
 
@@ -202,6 +205,17 @@ def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
     typer.__name__ = define.__name__
     compiled: Callable[..., Any] = intrinsic(typer)
     return compiled
+
+
+@primitive
+def unroll_loops() -> Any:
+    """Let LLVM unroll the loops of the calling function."""
+
+    def emit(context: Any, builder: Any) -> None:
+        builder.function.attributes.discard("optsize")
+        builder.function.attributes.add("inlinehint")  # only as a mark
+
+    return types.none, emit
 
 
 @primitive

@@ -23,6 +23,7 @@ from roikernels._backends.numba.vectors import (
     lane_numbers,
     lanes_of,
     odds,
+    unroll_loops,
     where,
     zeros,
 )
@@ -76,6 +77,7 @@ def _across_channels(
     partial: HostArray,
 ) -> None:
     """A pass over the channels takes `together` columns of a window, and leaves `partial`."""
+    unroll_loops()
     deep, tall, wide = axes
     nothing, channels = cast(empty[0], zeros(empty)), plan.channels
     for item in range(first, stop):
@@ -128,6 +130,7 @@ def _across_outputs(
     stride: Lanes,
 ) -> None:
     """Maxima with indices. The last two are as long as those sizes on a row, or 0 if uncommon."""
+    unroll_loops()
     deep, tall, wide = axes
     nothing, lanes, step = cast(empty[0], zeros(empty)), len(empty), len(stride) or wide.stride
     spacing = lane_numbers(nothing, cells) * step

@@ -19,6 +19,7 @@ from roikernels._backends.numba.vectors import (
     fma,
     interleaved,
     lane_numbers,
+    unroll_loops,
     where,
     zeros,
 )
@@ -90,6 +91,7 @@ def pool(
     lines: Lines,
 ) -> None:
     """The lengths of `kernel_size` and `stride` are those along the rows, or 0 if uncommon."""
+    unroll_loops()
     deep, tall, wide = axes
     nothing, lanes = cast(empty[0], zeros(empty)), len(empty)
     taps, step = len(kernel_size) or wide.kernel, len(stride) or wide.stride
