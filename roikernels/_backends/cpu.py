@@ -15,10 +15,10 @@ import numpy as np
 
 from roikernels._backends.interface import HostBoxes, RoiEngine, RoiJob
 from roikernels._device import DType, HostArray, Shape
-from roikernels._geometry.batches import tap_batches, warp_batches
+from roikernels._geometry.batches import Batch, tap_batches, warp_batches
 from roikernels._geometry.crowding import crowds_pixels
 from roikernels._geometry.deformable import frames_of
-from roikernels._geometry.quads import rectify
+from roikernels._geometry.warps import Warps, used_widths
 from roikernels._geometry.windows import most_overlap
 from roikernels._operators import BinMax, BinMean, Deformable, Perspective, Rotated, Window
 from roikernels._types import FLOAT64, LONG_SUM, sum_type
@@ -152,10 +152,14 @@ class _WarpEngine(_Engine):
     @_quietly
     def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
         batches = warp_batches(self.operator, self.boxes, self.sides())
-        self.backend.engine("warp").forward(maps[0], batches, out, *extras[:1])
-        if extras:
-            corners = self.boxes.coordinates * self.operator.scales[0]
-            extras[1][...], extras[2][...] = rectify(self.operator, corners)
+
+        def noted(batch: Batch[Warps]) -> Batch[Warps]:
+            if extras:
+                extras[1][batch.box] = batch.geometry.matrix
+                extras[2][batch.box] = used_widths(batch.geometry)
+            return batch
+
+        self.backend.engine("warp").forward(maps[0], map(noted, batches), out, *extras[:1])
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, places: Any) -> None:
         batches = warp_batches(self.operator, self.boxes, self.sides())

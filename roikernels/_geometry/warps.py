@@ -37,6 +37,12 @@ def perspective_warps(operator: Perspective, quads: HostArray, sides: Size) -> W
     return Warps(matrix, samples, start, spans, 0.5 + 2**-20 * max(sides))
 
 
+def used_widths(warps: Warps) -> HostArray:
+    """Of each quad's crop."""
+    widths: HostArray = np.append(warps.spans[:, 2], 0)[warps.start[:-1]]
+    return widths * (warps.start[1:] > warps.start[:-1])
+
+
 def rotated_warps(operator: Rotated, boxes: HostArray, sides: Size) -> Warps:
     scaled = boxes[:, :4] * operator.scales[0]
     centre = (scaled[:, :2] - (0.5 if operator.aligned else 0)).astype(np.float64)

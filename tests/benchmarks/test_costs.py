@@ -59,8 +59,9 @@ def test_growth(benchmark, name, what, direction):
     row = ROWS[name].shrunk() if benchmark.disabled else ROWS[name]
     usual = row.data().call(direction)
     assert all(np.isfinite(array).all() for array in arrays_of(usual()))
-    seconds = statistics.median(seconds_of(usual) for _ in range(3))
-    benchmark.pedantic(GROWTHS[what](row, 10).data().call(direction), rounds=2)
+    # The best of five, since a virtual machine is slow to back memory that it has never used.
+    seconds = min(seconds_of(usual) for _ in range(5))
+    benchmark.pedantic(GROWTHS[what](row, 10).data().call(direction), rounds=5)
     if benchmark.enabled:
         title = f"{row.title} {direction}, ten times the {what} ({cpu_backend_name()})"
         record(benchmark, (title, benchmark.stats["min"] / seconds, 12, "x"))

@@ -23,7 +23,7 @@ from roikernels._backends.numba.warp_samples import STRETCH, TOGETHER, line_of, 
 from roikernels._backends.threads import run_shared
 from roikernels._device import HostArray
 from roikernels._geometry.batches import Batch
-from roikernels._geometry.warps import Warps
+from roikernels._geometry.warps import Warps, used_widths
 from roikernels._types import sum_type
 
 _LANES = 4
@@ -108,7 +108,7 @@ def _rectify(
 
 def forward(x: HostArray, batch: Batch[Warps], out: HostArray, mask: HostArray) -> None:
     warps, dtype = batch.geometry, sum_type(x.dtype)
-    used = np.append(warps.spans[:, 2], 0)[warps.start[:-1]] * (np.diff(warps.start) > 0)
+    used = used_widths(warps)
     maps, crops = maps_of(x, x.shape[1]), maps_of(out, x.shape[1])
     run_shared(
         _rectify,

@@ -13,7 +13,16 @@ import numpy as np
 from roikernels._backends.numba import window_lines
 from roikernels._backends.numba.jit import inline, kernel
 from roikernels._backends.numba.maxima import beats, greater
-from roikernels._backends.numba.memory import compared_type, fetch, flat, get, load, prefetch, store
+from roikernels._backends.numba.memory import (
+    LINE,
+    compared_type,
+    fetch,
+    flat,
+    get,
+    load,
+    prefetch,
+    store,
+)
 from roikernels._backends.numba.slabs import lanes_for
 from roikernels._backends.numba.vectors import (
     Lanes,
@@ -100,7 +109,11 @@ def _across_channels(
                                 down = d * deep.dilation * tall.length + h * tall.dilation
                                 cell = corner + down * wide.length + done * wide.dilation
                                 for _ in range(some):
-                                    value = fetch(x, base + cell * channels + c, 1, nothing)
+                                    at = base + cell * channels + c
+                                    value = fetch(x, at, 1, nothing)
+                                    if together == 1:  # each row of the window is one stream
+                                        prefetch(x, at + _AHEAD // 2)
+                                        prefetch(x, at + _AHEAD // 2 + LINE)
                                     best, place = _absorb(best, place, value, cell, counts, indices)
                                     cell += wide.dilation
                         if done + some < columns:
