@@ -11,7 +11,6 @@ from .arrays import LAYOUTS, assert_close, channels_to_front, each, leaves
 from .calls import Call, on_cpu, output_of
 from .examples import ROI_OPERATORS, as_kind, example, for_each
 
-ADAPTIVE = ["roi_align", "psroi_align", "roi_align_rotated", "multiscale_roi_align"]
 MEANS = ["adaptive_avg_pool", "avg_pool", "psroi_pool", "prroi_pool", "roi_align", "psroi_align"]
 
 

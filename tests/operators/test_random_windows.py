@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import roikernels
+
 from .arrays import LAYOUTS, assert_close, channels_to_end
 from .calls import MAXIMA, Call
 from .examples import WINDOW_OPERATORS, for_each
@@ -116,3 +118,17 @@ def test_against_torch(backend, name, rank):
             indices = peer(tensor, **call.arguments, return_indices=True)[1]
             assert_close(call.forward(backend, return_indices=True)[1], indices.numpy())
         checked += 1
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("stride", [1, 2, 3, 4, 5])
+@for_each(["max_pool", "avg_pool"])
+def test_rows_cut_into_several_items(backend, name, stride):
+    """Each item pads its own stretch of a row, and threads take several items in turn."""
+    x = np.random.default_rng(stride).random((1, 2, 3, 35_003 * stride), np.float32)
+    options = {"kernel_size": (2, 3), "stride": (1, stride), "padding": ((1, 0), (2, 1))}
+    call = Call(name, x, options | {"dilation": (1, 1 + stride % 2), "ceil_mode": True})
+    grad_output = call.output(backend)
+    with roikernels.cpu_backend("numpy"):
+        want = call.results(backend, grad_output)
+    assert_close(call.results(backend, grad_output), want)

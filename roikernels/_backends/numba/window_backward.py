@@ -1,46 +1,32 @@
 """The gradient of window pooling.
 
-A mean's is gathered, so that each cell is written once, unless the windows are too irregular for
-lanes along a row. `shares` holds the reciprocal of each window's count along each axis.
+A mean's is gathered, here or in window_lines.py, unless the windows are too irregular for lanes
+along a row. `shares` holds the reciprocal of each window's count along each axis.
 """
 
-import math
-from typing import Any
-
-import numpy as np
-
-from roikernels._backends.numba import window_lines
 from roikernels._backends.numba.jit import kernel
-from roikernels._backends.numba.memory import assign, fetch, flat, get, scalar, store
-from roikernels._backends.numba.slabs import clear, lanes_for
+from roikernels._backends.numba.memory import assign, fetch, get, scalar, store
+from roikernels._backends.numba.slabs import clear
 from roikernels._backends.numba.vectors import (
     Lanes,
     cast,
     fma,
-    lanes_of,
     zeros,
 )
-from roikernels._backends.numba.window_lines import has_short_span, in_blocks
 from roikernels._backends.numba.window_rows import (
     Axes,
     PerAxis,
     Rows,
-    counts_of,
     has_tap,
     item_of,
-    rows_of,
     taps_on_input,
-    three_axes,
     windows_over,
 )
-from roikernels._backends.threads import get_num_threads, run_shared
 from roikernels._device import HostArray
-from roikernels._geometry.windows import is_whole, most_overlap
-from roikernels._operators import Window
 
 
 @kernel
-def _across_channels(
+def across_channels(
     first: int,
     stop: int,
     plan: Rows,
@@ -83,7 +69,7 @@ def _across_channels(
 
 
 @kernel
-def _along_window(
+def along_window(
     first: int,
     stop: int,
     axes: Axes,
@@ -116,7 +102,7 @@ def _along_window(
 
 
 @kernel
-def _fill_volumes(
+def fill_volumes(
     first: int, stop: int, grad: HostArray, grad_x: HostArray, cells: int, lanes: Lanes
 ) -> None:
     """Global pooling."""
@@ -127,7 +113,7 @@ def _fill_volumes(
 
 
 @kernel
-def _scatter(
+def scatter(
     first: int,
     stop: int,
     grad: HostArray,
@@ -156,45 +142,3 @@ def _scatter(
             for c in range(low, high):
                 to = base + get(indices, at + c) * channels + c
                 assign(grad_x, to, get(grad_x, to) + scalar(grad, at + c))
-
-
-def backward(
-    window: Window,
-    grad: HostArray,
-    indices: HostArray | None,
-    grad_x: HostArray,
-    channels_last: bool,
-) -> None:
-    channels, cells = grad.shape[1] if channels_last else 1, math.prod(grad_x.shape[2:])
-    volumes, dtype = grad_x.size // (cells * channels), grad_x.dtype
-    if indices is not None:
-        spans = -(-get_num_threads() // volumes) if channels > 16 else 1
-        span = min(-(-channels // (16 * spans)) * 16, channels)  # whole cache lines
-        sizes = math.prod(grad.shape[2:]), cells, channels, span
-        arrays = flat(grad), flat(indices), grad_x.ravel("K")
-        items, moved = volumes * -(-channels // span), grad_x.size + 8 * grad.size
-        return run_shared(_scatter, items, moved, *arrays, sizes, lanes_of(dtype, 16))
-
-    axes = three_axes(window.axes)
-    wide = axes[2]
-    shares = tuple([1 / counts for counts in counts_of(axes, window.count_padding, dtype)])
-    work = grad_x.size * (math.prod(map(most_overlap, axes)) / 4 + 1) + grad.size
-    plan = rows_of(grad_x.size, [axis.length for axis in axes], channels)
-    both: tuple[Any, ...] = flat(grad), flat(grad_x)
-    if channels_last:
-        most = math.prod(map(most_overlap, axes)) + 1
-
-        def tables() -> tuple[HostArray, HostArray]:
-            return np.empty(most, np.int64), np.empty(most, dtype)
-
-        arguments = plan, axes, *both, shares, lanes_for(dtype, channels)
-        return run_shared(_across_channels, plan.items, work, *arguments, scratch=tables)
-    if all(map(is_whole, axes)):
-        return run_shared(_fill_volumes, volumes, work, *both, cells, lanes_of(dtype, 8))
-    if has_short_span(wide) and wide.kernel <= 32 and wide.stride <= 2:
-        lanes, stride = lanes_of(dtype, 64 // dtype.itemsize), (0,) * wide.stride
-        windows = (plan.columns + wide.kernel * wide.dilation) // wide.stride + 2
-        plan, lines = in_blocks(plan, windows, most_overlap(axes[0]) * most_overlap(axes[1]), lanes)
-        arguments = plan, axes, *both, shares, lanes, stride
-        return run_shared(window_lines.spread, plan.items, work, *arguments, scratch=lines)
-    return run_shared(_along_window, volumes, work, axes, *both, shares, lanes_of(dtype, 8))

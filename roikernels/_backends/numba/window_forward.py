@@ -4,58 +4,42 @@ Each kernel is compiled apart for a mean (`counts` given), a maximum, and a maxi
 `empty` is the vector that changes no result, and `cells` has the integer type of a place.
 """
 
-import math
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from roikernels._backends.numba import window_lines
 from roikernels._backends.numba.jit import inline, kernel
 from roikernels._backends.numba.maxima import beats, greater
 from roikernels._backends.numba.memory import (
     LINE,
-    compared_type,
     fetch,
-    flat,
     get,
     load,
     prefetch,
     store,
 )
-from roikernels._backends.numba.slabs import lanes_for
 from roikernels._backends.numba.vectors import (
     Lanes,
     Vector,
     cast,
     evens,
     lane_numbers,
-    lanes_of,
     odds,
     unroll_loops,
     where,
     zeros,
 )
-from roikernels._backends.numba.window_lines import COMMON_STRIDE, has_short_span, in_blocks
 from roikernels._backends.numba.window_rows import (
     Axes,
     PerAxis,
     Rows,
-    counts_of,
     item_of,
-    rows_of,
     taps_on_input,
-    three_axes,
 )
-from roikernels._backends.threads import run_shared
-from roikernels._device import DType, HostArray
-from roikernels._geometry.windows import is_whole, most_taps
-from roikernels._operators import Window, WindowAxis
-from roikernels._types import FLOAT64, INT64, LONG_SUM, sum_type
+from roikernels._device import HostArray
 
 Counts = PerAxis | None
 _AHEAD = 512  # elements that a long read prefetches
-_INT32 = np.dtype(np.int32)
 
 
 @inline
@@ -71,7 +55,7 @@ def _absorb(
 
 
 @kernel
-def _across_channels(
+def across_channels(
     first: int,
     stop: int,
     plan: Rows,
@@ -82,10 +66,9 @@ def _across_channels(
     indices: HostArray | None,
     empty: Lanes,
     cells: Lanes,
-    together: int,
-    partial: HostArray,
+    partial: HostArray | None,
 ) -> None:
-    """A pass over the channels takes `together` columns of a window, and leaves `partial`."""
+    """With `partial`, which holds the results so far, each column takes a pass of its own."""
     unroll_loops()
     deep, tall, wide = axes
     nothing, channels = cast(empty[0], zeros(empty)), plan.channels
@@ -99,24 +82,25 @@ def _across_channels(
                 w0, columns = taps_on_input(wide, ow)
                 corner = (d0 * tall.length + h0) * wide.length + w0
                 to = (((volume * plan.depth + od) * plan.height + oh) * plan.width + ow) * channels
-                for done in range(0, columns, together):
-                    some = min(together, columns - done)
+                passes, together = (1, columns) if partial is None else (columns, 1)
+                for done in range(passes):
                     for c in range(0, channels, len(empty)):
-                        best = load(partial, c, nothing) if done else nothing
-                        place = cast(corner, zeros(cells))
+                        best, place = nothing, cast(corner, zeros(cells))
+                        if partial is not None and done:
+                            best = load(partial, c, nothing)
                         for d in range(slices):
                             for h in range(rows):
                                 down = d * deep.dilation * tall.length + h * tall.dilation
                                 cell = corner + down * wide.length + done * wide.dilation
-                                for _ in range(some):
+                                for _ in range(together):
                                     at = base + cell * channels + c
-                                    value = fetch(x, at, 1, nothing)
-                                    if together == 1:  # each row of the window is one stream
+                                    if partial is not None:
                                         prefetch(x, at + _AHEAD // 2)
                                         prefetch(x, at + _AHEAD // 2 + LINE)
+                                    value = fetch(x, at, 1, nothing)
                                     best, place = _absorb(best, place, value, cell, counts, indices)
                                     cell += wide.dilation
-                        if done + some < columns:
+                        if partial is not None and done + 1 < passes:
                             store(partial, c, best)
                             continue
                         if counts is not None:
@@ -129,7 +113,7 @@ def _across_channels(
 
 
 @kernel
-def _across_outputs(
+def across_outputs(
     first: int,
     stop: int,
     plan: Rows,
@@ -183,7 +167,7 @@ def _across_outputs(
 
 
 @kernel
-def _whole_volumes(
+def whole_volumes(
     first: int,
     stop: int,
     x: HostArray,
@@ -210,7 +194,7 @@ def _whole_volumes(
 
 
 @kernel
-def _along_window(
+def along_window(
     first: int,
     stop: int,
     plan: Rows,
@@ -275,81 +259,3 @@ def _merge_lanes(
             at_a, at_b = where(swap, at_b, at_a), where(swap, at_a, at_b)
         best, place = _absorb(a, at_a, b, at_b, counts, indices)
     return best, place
-
-
-@cache
-def _lowest(dtype: DType, lanes: int) -> Lanes:
-    return (dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min),) * lanes
-
-
-def forward(
-    window: Window, x: HostArray, out: HostArray, indices: HostArray | None, channels_last: bool
-) -> None:
-    axes = three_axes(window.axes)
-    wide, taps = axes[2], math.prod(map(most_taps, axes))
-    counts: Any = None
-    if window.maximum:
-        dtype = compared_type(x.dtype)
-    else:
-        dtype = FLOAT64 if taps > LONG_SUM else sum_type(x.dtype)
-        counts = counts_of(axes, window.count_padding, dtype)
-
-    def empty(lanes: int) -> Lanes:
-        return _lowest(dtype, lanes) if window.maximum else lanes_of(dtype, lanes)
-
-    channels, cells = x.shape[1] if channels_last else 1, math.prod(x.shape[2:])
-    plan, work = (
-        rows_of(out.size, [axis.outputs for axis in axes], channels),
-        x.size + out.size * (taps / 4 + 1),
-    )
-    both: tuple[Any, ...] = flat(x), flat(out)
-    places = None if indices is None else flat(indices)
-    reach = cells + 32 * (wide.stride + wide.dilation) + wide.before + wide.after
-    place_type = _INT32 if reach < 2**30 else INT64
-
-    if channels_last:
-        lanes, together = len(lanes_for(dtype, channels)), _columns_together(x, wide, indices)
-        arguments = (
-            plan,
-            axes,
-            *both,
-            counts,
-            places,
-            empty(lanes),
-            lanes_of(place_type, lanes),
-            together,
-        )
-        return run_shared(
-            _across_channels,
-            plan.items,
-            work,
-            *arguments,
-            scratch=lambda: (np.empty(channels + lanes, dtype),),
-        )
-    if indices is None and all(map(is_whole, axes)):
-        return run_shared(_whole_volumes, out.size, work, *both, counts, empty(8), cells)
-    if has_short_span(wide) and wide.outputs >= 4 and (wide.stride <= 2 or wide.kernel < 8):
-        lanes = 16 if dtype.itemsize < 8 else 8
-        is_common = wide.kernel in (2, 3) and wide.stride <= 2
-        sizes = (
-            (0,) * (wide.kernel * is_common),
-            (0,) * (wide.stride * (wide.stride <= COMMON_STRIDE)),
-        )
-        if indices is not None:
-            arguments = plan, axes, *both, places, empty(lanes), lanes_of(place_type, lanes), *sizes
-            return run_shared(_across_outputs, plan.items, work, *arguments)
-        span = (plan.columns - 1) * wide.stride + wide.kernel * wide.dilation
-        plan, lines = in_blocks(plan, span, most_taps(axes[0]) * most_taps(axes[1]), empty(lanes))
-        arguments = plan, axes, *both, counts, empty(lanes), *sizes
-        return run_shared(window_lines.pool, plan.items, work, *arguments, scratch=lines)
-    arguments = plan, axes, *both, counts, places, empty(8), lanes_of(place_type, 8)
-    return run_shared(_along_window, plan.items, work, *arguments)
-
-
-def _columns_together(x: HostArray, wide: WindowAxis, indices: HostArray | None) -> int:
-    """A prefetcher follows a few streams, each in its own page, and no interleaved ones."""
-    pixel_bytes = x.shape[1] * x.itemsize
-    is_in_cache = 0 < 2 * wide.stride <= wide.kernel < 8  # from the neighbouring windows
-    if indices is not None or pixel_bytes <= 256 or is_in_cache:  # indices need row-major order
-        return wide.length
-    return 7 if pixel_bytes >= 4096 else 1
