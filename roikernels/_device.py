@@ -3,7 +3,6 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,20 +46,32 @@ class Runtime(ABC):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
-    def allocator(
-        self, shape: Shape, dtype: DType, strides: Shape
-    ) -> Callable[[], tuple[Any, int]]:
-        """`empty`, prepared for many calls. Each gives the framework's array and its address."""
+    def player(self, script: "Script") -> Callable[[list[int]], list[Any]]:
+        """The function that takes the inputs' addresses, runs a script and returns its results."""
 
-        def allocate() -> tuple[Any, int]:
-            array = self.empty(shape, dtype, strides)
-            return array.owner, array.pointer
+        def play(addresses: list[int]) -> list[Any]:
+            arrays = [self.empty(*layout) for block in script.results for layout in block]
+            workspace = self.empty((script.workspace_bytes,), np.dtype(np.uint8), (1,))
+            addresses += [array.pointer for array in (*arrays, workspace)]
+            with script.lock:
+                for words, word, array, offset in script.pointers:
+                    words[word] = addresses[array] + offset
+                for launch, parameters in script.launches:
+                    self.launch(launch, parameters)
+            return [array.owner for array in arrays]
 
-        return allocate
+        return play
 
-    def launcher(self, launch: Launch, parameters: ctypes.Structure) -> Callable[[], None]:
-        """`launch`, prepared for many calls. Each passes what `parameters` holds by then."""
-        return partial(self.launch, launch, parameters)
+
+class Script(NamedTuple):
+    """What one call allocates and launches. Its arrays are the inputs, results and a workspace."""
+
+    results: list[list[tuple[Shape, DType, Shape]]]  # those in one list may share an allocation
+    workspace_bytes: int
+    launches: list[tuple[Launch, ctypes.Structure]]
+    # Some parameters as 64-bit words, the word to fill, the number of an array, and bytes into it.
+    pointers: list[tuple[memoryview, int, int, int]]
+    lock: Any  # of the parameters
 
 
 class DeviceArray:

@@ -6,7 +6,7 @@ back. Shapes that never come again pay for no recording.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -34,22 +34,28 @@ class _History:
         self.successes = 0
 
 
+class _Indescribable(Exception):
+    """An argument is neither an option nor an array on the GPU."""
+
+
 @lru_cache(maxsize=2048)
-def history_of(*description: Any) -> _History:
+def history_of(function: Any, names: tuple[str, ...], description: Any) -> _History:
     return _History()
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> R:
-        # Whether `out` overlaps an input depends on more than alignments.
-        if (arguments and type(arguments[0]) is np.ndarray) or options.get("out") is not None:
-            return function(*arguments, **options)
-        description: list[Any] = [function, *options]
         addresses: list[int] = []
-        if not (_describe((*arguments, *options.values()), description, addresses) and addresses):
+        # Whether `out` overlaps an input depends on more than alignments.
+        if not (arguments and type(arguments[0]) is np.ndarray) and options.get("out") is None:
+            try:
+                description = _describe((*arguments, *options.values()), addresses)
+            except _Indescribable:
+                addresses.clear()
+        if not addresses:
             return function(*arguments, **options)
-        history = history_of(*description)
+        history = history_of(function, tuple(options), description)
         if history.play is None and history.successes == 1:
             history.play = _record(function, arguments, options)
         result: R = history.play(addresses) if history.play else function(*arguments, **options)
@@ -59,28 +65,35 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _describe(values: Iterable[Any], description: list[Any], addresses: list[int]) -> bool:
-    """Extend both lists, and return whether every value could be described."""
-    for value in values:
-        kind: Any = type(value)
-        if kind in _SCALARS:
-            description += kind, value  # 1, 1.0 and True are equal, but not all are accepted
-        elif kind is DeviceArray:
-            description += value.runtime, value.shape, value.strides, value.dtype
-            description.append(value.pointer % 16)
-            addresses.append(value.pointer)
-        elif arrays.is_cupy(kind):
+def _describe(values: Sequence[Any], addresses: list[int]) -> Any:
+    """A hashable form of some values, without the addresses of their arrays."""
+    if len(values) > _LONGEST:
+        raise _Indescribable
+    kinds = tuple(map(type, values))  # 1, 1.0 and True are equal, but not all are accepted
+    description = [*values, kinds]
+    for at, is_cupy in _non_scalars(kinds):
+        value = values[at]
+        if is_cupy:
             memory = value.data
-            address = memory.ptr
-            description += memory.device_id, value.shape, value.strides, value.dtype, address % 16
-            addresses.append(address)
-        elif issubclass(kind, list | tuple) and len(value) <= _LONGEST:
-            description += kind, len(value)
-            if not _describe(value, description, addresses):
-                return False
+            address, place = memory.ptr, memory.device_id
+        elif type(value) is DeviceArray:
+            address, place = value.pointer, value.runtime
         else:
-            return False
-    return True
+            description[at] = _describe(value, addresses)
+            continue
+        description[at] = place, value.shape, value.strides, value.dtype, address % 16
+        addresses.append(address)
+    return tuple(description)
+
+
+@lru_cache(maxsize=1024)
+def _non_scalars(kinds: tuple[Any, ...]) -> list[tuple[int, bool]]:
+    """Where the arrays and sequences are, and whether each is CuPy's."""
+    found = [(at, arrays.is_cupy(kind)) for at, kind in enumerate(kinds) if kind not in _SCALARS]
+    for at, is_cupy in found:
+        if not (is_cupy or kinds[at] is DeviceArray or issubclass(kinds[at], list | tuple)):
+            raise _Indescribable
+    return found
 
 
 def _record(
@@ -90,7 +103,8 @@ def _record(
 
     on_gpu: list[int] = []
     boxes = inspect.signature(function).bind(*arguments, **options).arguments.get("boxes")
-    if boxes is not None and _describe([boxes], [], on_gpu) and not on_gpu:
+    _describe([boxes], on_gpu)
+    if boxes is not None and not on_gpu:
         return None  # recording would repeat their warnings
 
     recorders: list[Recorder] = []
@@ -107,6 +121,6 @@ def _record(
 
     fakes, named = stand_in(arguments), {name: stand_in(item) for name, item in options.items()}
     try:
-        return recorders[0].script(function(*fakes, **named)).play
+        return recorders[0].playback(function(*fakes, **named))
     except NotRecordable:
         return None

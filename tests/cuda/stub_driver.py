@@ -240,21 +240,17 @@ def install(drop_launches=False):
             method = getattr(driver, name)
             _replace(module, name, method if drop_launches else _noting_faults(method))
 
-    def launch(self, launch, parameters, *stream, real=CupyRuntime.launch):
-        driver.expected = launch.kernel, type(parameters)  # which the driver cannot know
-        real(self, launch, parameters, *stream)
+    def prepared(self, launch, parameters, real=CupyRuntime._prepared):
+        call, *arguments = real(self, launch, parameters)
 
-    def launcher(self, launch, parameters, real=CupyRuntime.launcher):
-        queue = real(self, launch, parameters)
+        def noted(*passed):
+            driver.expected = launch.kernel, type(parameters)  # which the driver cannot know
+            call(*passed)
 
-        def noted():
-            driver.expected = launch.kernel, type(parameters)
-            queue()
-
-        return noted
+        return noted, *arguments
 
     if not drop_launches:
-        CupyRuntime.launch, CupyRuntime.launcher = launch, launcher
+        CupyRuntime._prepared = prepared
     return driver
 
 

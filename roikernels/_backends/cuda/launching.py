@@ -63,6 +63,11 @@ def vector_width(itemsize: int, aligned_to: int, *counts: int) -> int:
     return bits & -bits
 
 
+def aligned(size: int) -> int:
+    """The next offset in an allocation that is as well aligned as an allocation."""
+    return -(-size // 256) * 256
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 

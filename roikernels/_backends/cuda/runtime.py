@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._backends.cuda.compiler import load_cupy, load_function
-from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Runtime, Shape
+from roikernels._backends.cuda.launching import aligned
+from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Runtime, Script, Shape
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 
@@ -98,20 +99,6 @@ class CupyRuntime(Runtime):
             self._allocate(prod(shape) * dtype.itemsize), shape, strides, dtype, self
         )
 
-    def allocator(
-        self, shape: Shape, dtype: DType, strides: Shape
-    ) -> Callable[[], tuple[Any, int]]:
-        elsewhere, size = super().allocator(shape, dtype, strides), prod(shape) * dtype.itemsize
-        ndarray = self._cupy.ndarray
-
-        def allocate() -> tuple[Any, int]:
-            if self._current_device() != self.device:
-                return elsewhere()
-            memory = self._allocate(size)
-            return ndarray(shape, dtype, memory, strides), memory.ptr
-
-        return allocate
-
     def upload(self, host: HostArray) -> DeviceArray:
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
@@ -151,31 +138,59 @@ class CupyRuntime(Runtime):
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
                 return self.launch(launch, parameters, stream)
-        function = self._function_for(launch, parameters)
-        arguments = function.arguments(parameters)
-        function.call(launch.grid, launch.block, arguments, launch.shared_bytes, stream)
+        call, *arguments = self._prepared(launch, parameters)
+        call(*arguments, stream)
 
-    def launcher(self, launch: Launch, parameters: ctypes.Structure) -> Callable[[], None]:
+    def player(self, script: Script) -> Callable[[list[int]], list[Any]]:
+        """As any runtime's, with no step that could have been taken beforehand."""
+        elsewhere, ndarray, allocate = super().player(script), self._cupy.ndarray, self._allocate
+        _, workspace_bytes, launches, pointers, lock = script
+        blocks = [_packed(layouts) for layouts in script.results]
         with self._cupy.cuda.Device(self.device):
-            function = self._function_for(launch, parameters)
-        (_, grid, block, shared_bytes), arguments = launch, function.arguments(parameters)
+            queued = [self._prepared(*pair) for pair in launches]
 
-        def queue() -> None:
+        def play(addresses: list[int]) -> list[Any]:
             if self._current_device() != self.device:
-                return self.launch(launch, parameters)
-            function.call(grid, block, arguments, shared_bytes, None)
+                return elsewhere(addresses)
+            results = []
+            for size, layouts in blocks:
+                block = allocate(size)
+                for start, shape, dtype, strides in layouts:
+                    memory = block + start if start else block
+                    results.append(ndarray(shape, dtype, memory, strides))
+                    addresses.append(memory.ptr)
+            if workspace_bytes:
+                workspace = allocate(workspace_bytes)
+                addresses.append(workspace.ptr)
+            with lock:
+                for words, word, array, offset in pointers:
+                    words[word] = addresses[array] + offset
+                for call, grid, threads, arguments, shared_bytes in queued:
+                    call(grid, threads, arguments, shared_bytes, None)
+            return results
 
-        return queue
+        return play
 
-    def _function_for(self, launch: Launch, parameters: ctypes.Structure) -> _Function:
-        kernel, _, _, shared_bytes = launch
+    def _prepared(self, launch: Launch, parameters: ctypes.Structure) -> tuple[Any, ...]:
+        """CuPy's launcher and its arguments, which follow later changes to `parameters`."""
+        kernel, grid, block, shared_bytes = launch
         function = self._functions.get(kernel)
         if function is None:
             loaded = _Function(load_function(kernel), ctypes.sizeof(parameters))
             function = self._functions.setdefault(kernel, loaded)
         if shared_bytes > function.shared_bytes:
             function.allow_shared(shared_bytes)
-        return function
+        return function.call, grid, block, function.arguments(parameters), shared_bytes
+
+
+def _packed(layouts: list[tuple[Shape, DType, Shape]]) -> tuple[int, list[tuple[Any, ...]]]:
+    """The size of a block that holds some arrays, and each one's start and layout."""
+    size, placed = 0, []
+    for shape, dtype, strides in layouts:
+        size = aligned(size)
+        placed.append((size, shape, dtype, strides))
+        size += prod(shape) * dtype.itemsize
+    return size, placed
 
 
 @cache

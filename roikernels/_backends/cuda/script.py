@@ -5,14 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from math import prod
 from operator import itemgetter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from roikernels._device import DeviceArray, DType, HostArray, Launch, Runtime, Shape
-from roikernels._types import UINT8
+from roikernels._backends.cuda.launching import aligned
+from roikernels._device import DeviceArray, DType, HostArray, Launch, Runtime, Script, Shape
 
 _ARRAY_BITS = 48  # a stand-in's address is its number, and then an offset of this many bits
 _MIDDLE = 1 << (_ARRAY_BITS - 1)  # where it starts, since strides can be negative
-_WORKSPACE_ALIGNMENT = 256
 
 
 class NotRecordable(Exception):
@@ -24,42 +23,6 @@ class _StandIn(DeviceArray):
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise NotRecordable
-
-
-class _Pointer(NamedTuple):
-    words: memoryview  # of a kernel's parameters
-    word: int
-    array: int
-    offset: int  # bytes into that array
-
-
-class Script(NamedTuple):
-    """Its arrays are numbered: the inputs, the results, and then one workspace."""
-
-    runtime: Runtime
-    allocators: list[Callable[[], tuple[Any, int]]]
-    workspace_bytes: int
-    pointers: list[_Pointer]
-    launchers: list[Callable[[], None]]
-    arrange: Callable[[list[Any]], Any]
-    lock: threading.Lock  # of the parameters
-
-    def play(self, addresses: list[int]) -> Any:
-        runtime, allocators, workspace_bytes, pointers, launchers, arrange, lock = self
-        results = []
-        for allocate in allocators:
-            result, address = allocate()
-            results.append(result)
-            addresses.append(address)
-        if workspace_bytes:
-            workspace = runtime.empty((workspace_bytes,), UINT8, (1,))
-            addresses.append(workspace.pointer)
-        with lock:
-            for words, word, array, offset in pointers:
-                words[word] = addresses[array] + offset
-            for launch in launchers:
-                launch()
-        return arrange(results)
 
 
 class Recorder(Runtime):
@@ -90,42 +53,54 @@ class Recorder(Runtime):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         self._launches.append((launch, type(parameters).from_buffer_copy(parameters)))
 
-    def script(self, returned: Any) -> Script:
-        """What the call did, given what it returned."""
+    def playback(self, returned: Any) -> Callable[[list[int]], Any]:
+        """The call, given what it returned, as a function of its inputs' addresses."""
         results: list[DeviceArray] = []
-        arrange = _arrangement(returned, results)
+        blocks: list[list[DeviceArray]] = []
+        arrange = _arrangement(returned, results, blocks, False)
         kept = [*self._arrays[: self._input_count], *results]
         homes = {array: (number, 0) for number, array in enumerate(kept)}
         workspace_bytes = 0
         for array in self._arrays:
             if array not in homes:
                 homes[array] = len(kept), workspace_bytes
-                size = prod(array.shape) * array.dtype.itemsize
-                workspace_bytes += (size + _WORKSPACE_ALIGNMENT) & -_WORKSPACE_ALIGNMENT
+                workspace_bytes += aligned(prod(array.shape) * array.dtype.itemsize or 1)
 
-        runtime, pointers = self._runtime, []
+        pointers = []
         for _, parameters in self._launches:
             words = memoryview(parameters).cast("B").cast("Q")
             for word in (field // words.itemsize for field in _pointer_fields(type(parameters))):
                 if address := words[word]:
                     array = self._arrays[address >> _ARRAY_BITS]
                     number, start = homes[array]
-                    pointers.append(_Pointer(words, word, number, start + address - array.pointer))
-        allocators = [runtime.allocator(a.shape, a.dtype, a.strides) for a in results]
-        launchers = [runtime.launcher(*pair) for pair in self._launches]
-        return Script(
-            runtime, allocators, workspace_bytes, pointers, launchers, arrange, threading.Lock()
-        )
+                    pointers.append((words, word, number, start + address - array.pointer))
+        layouts = [[(a.shape, a.dtype, a.strides) for a in block] for block in blocks]
+        script = Script(layouts, workspace_bytes, self._launches, pointers, threading.Lock())
+        play = self._runtime.player(script)
+        return lambda addresses: arrange(play(addresses))
 
 
-def _arrangement(returned: Any, results: list[DeviceArray]) -> Callable[[list[Any]], Any]:
-    """List the arrays in `returned`, and give the function that nests others in the same way."""
+def _arrangement(
+    returned: Any, results: list[DeviceArray], blocks: list[list[DeviceArray]], joins: bool
+) -> Callable[[list[Any]], Any]:
+    """List the arrays in `returned`, and give the function that nests others in the same way.
+
+    The arrays of a list, such as a pyramid's gradients, live and die together, so share a block.
+    """
     if isinstance(returned, DeviceArray):
         if returned not in results:
             results.append(returned)
+            blocks.append([*blocks.pop(), returned] if joins else [returned])
         return itemgetter(results.index(returned))
-    make = getattr(type(returned), "_make", type(returned))
-    items = [_arrangement(item, results) for item in returned]
+    kind, first = type(returned), len(results)
+    items = [
+        _arrangement(item, results, blocks, kind is list and len(results) > first)
+        for item in returned
+    ]
+    make = getattr(kind, "_make", kind)
+    if list(returned) == results[first:]:
+        own = slice(first, len(results))
+        return lambda owners: make(owners[own])
     return lambda owners: make([item(owners) for item in items])
 
 
