@@ -5,7 +5,7 @@ along a row. `shares` holds the reciprocal of each window's count along each axi
 """
 
 from roikernels._backends.numba.jit import kernel
-from roikernels._backends.numba.memory import assign, fetch, get, scalar, store
+from roikernels._backends.numba.memory import LINE, assign, fetch, get, prefetch, scalar, store
 from roikernels._backends.numba.slabs import clear
 from roikernels._backends.numba.vectors import (
     Lanes,
@@ -59,8 +59,11 @@ def across_channels(
                                 assign(weights, count, share * get(shares[2], ow))
                                 count += has_tap(wide, ow, w)
                 to = (((volume * plan.depth + d) * plan.height + h) * plan.width + w) * channels
+                newest = get(starts, max(count - 1, 0)) + channels  # which no cell has read yet
                 for c in range(0, channels, len(lanes)):
                     total = zero
+                    prefetch(grad, newest + c)
+                    prefetch(grad, newest + c + LINE)
                     for n in range(count):
                         total = fma(
                             fetch(grad, get(starts, n) + c, 1, zero), get(weights, n), total
