@@ -11,6 +11,7 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=6)
 settings.register_profile(
     "long", settings.get_profile("quick"), max_examples=400, derandomize=False, print_blob=True
 )

@@ -16,7 +16,7 @@ def test_float32(backend, name, layout):
     example(name).map_x(LAYOUTS[layout]).check(backend)
 
 
-@for_each(VARIANTS)
+@for_each(OPERATORS)
 def test_float64(backend, name):
     example(name, "float64").check(backend)
 

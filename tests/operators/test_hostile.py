@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import roikernels
@@ -22,6 +22,9 @@ from .strategies import bad_options, generators, layouts, one_of, roi_calls, win
 
 pytestmark = pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
 SEAMS = Limits(max_grid=3, narrow_offsets=0, small_tiles=True, multiprocessors=2)
+
+# Nearly every example of such a test is a new kernel, so only a campaign runs many.
+compiles_much = settings(max_examples=settings().max_examples // 3)
 
 
 @contextmanager
@@ -147,6 +150,7 @@ def test_float32(backend, name, data):
 
 
 @for_each([*ENGINES, "prroi_pool"])
+@compiles_much
 @given(data=st.data())
 def test_other_types(backend, name, data):
     try_call(data, backend, name, data.draw(one_of(["float64", "float16", "uint8"])))
@@ -154,6 +158,7 @@ def test_other_types(backend, name, data):
 
 @pytest.mark.parametrize("backend", ["emulator"], indirect=True)
 @for_each(OPERATORS)
+@compiles_much
 @given(data=st.data())
 def test_small_tiles_and_wide_offsets_in_either_order(backend, name, data):
     with emulate_cuda(reverse=data.draw(st.booleans(), "reversed"), limits=SEAMS):
@@ -171,8 +176,8 @@ def test_one_bad_option_among_hostile_arguments(name, data):
 
 def test_with_numba_checking_bounds(request, tmp_path):
     """Numba reads these settings once, and its cache does not record them."""
-    profile = request.config.getoption("--hypothesis-profile") or "quick"
+    profile = request.config.getoption("--hypothesis-profile") or "brief"
     selection = [f"{__file__}::test_float32", "-k", "numba", f"--hypothesis-profile={profile}"]
-    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    printed = run_python("-m", "pytest", "-q", *selection, seconds=1200, **settings)
+    variables = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = run_python("-m", "pytest", "-q", *selection, seconds=1200, **variables)
     assert f"{len(OPERATORS)} passed" in printed

@@ -29,7 +29,7 @@ from roikernels._backends.numba.slabs import (
     maps_of,
     slab_of,
 )
-from roikernels._backends.numba.vectors import Lanes, Vector, lanes_of, zeros
+from roikernels._backends.numba.vectors import Lanes, Vector, zeros
 from roikernels._backends.threads import run_shared, threads_for
 from roikernels._device import DType, HostArray
 from roikernels._geometry.batches import Batch
@@ -144,7 +144,7 @@ class Gathering:
                 bands = (int(heights.max()) + 2 * self.band - 2) // self.band  # that a box can meet
                 self.ring_rows = self.band << max(bands - 1, 0).bit_length()
             else:
-                self.lanes = lanes_of(dtype, 4)
+                self.lanes = lanes_for(dtype, 4)
         is_direct = maps.per_channel == 1 and self.crops.channels_last
         self.span = maps.channels if is_direct else len(self.lanes)
         self.parts = maps.groups * -(-maps.channels // self.span)

@@ -82,10 +82,13 @@ def crops_of(array: HostArray, box: HostArray) -> Crops:
 
 
 def lanes_for(dtype: DType, channels: int) -> Lanes:
-    """Four AVX registers' worth hides the cost of walking the taps; fewer channels take less."""
-    return lanes_of(
-        dtype, 4 if channels <= 4 else 8 if channels <= 16 else min(128 // dtype.itemsize, 32)
-    )
+    """Four AVX registers' worth hides the cost of walking the taps; fewer channels take less.
+
+    Every width is a kernel to compile, so the rare 64-bit types have only one.
+    """
+    if dtype.itemsize == 8:
+        return lanes_of(dtype, 8)
+    return lanes_of(dtype, 4 if channels <= 4 else 8 if channels <= 16 else 32)
 
 
 @inline

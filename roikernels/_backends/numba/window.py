@@ -16,7 +16,7 @@ from roikernels._backends.threads import get_num_threads, run_shared
 from roikernels._device import DType, HostArray
 from roikernels._geometry.windows import is_whole, most_overlap, most_taps
 from roikernels._operators import Window, WindowAxis
-from roikernels._types import FLOAT64, INT64, LONG_SUM, sum_type
+from roikernels._types import FLOAT32, FLOAT64, INT64, LONG_SUM, sum_type
 
 _INT32 = np.dtype(np.int32)
 
@@ -54,7 +54,8 @@ def forward(
         run_shared(window_forward.whole_volumes, out.size, work, *both, counts, empty(8), cells)
     elif has_short_span(wide) and wide.outputs >= 4 and (wide.stride <= 2 or wide.kernel < 8):
         lanes = 16 if dtype.itemsize < 8 else 8
-        kernel_size = (0,) * (wide.kernel if wide.kernel in (2, 3) and wide.stride <= 2 else 0)
+        is_common = wide.kernel in (2, 3) and wide.stride <= 2 and x.dtype == FLOAT32
+        kernel_size = (0,) * (wide.kernel if is_common else 0)
         stride = (0,) * (wide.stride if wide.stride <= COMMON_STRIDE else 0)
         if indices is None:
             span = (plan.columns - 1) * wide.stride + wide.kernel * wide.dilation
