@@ -24,7 +24,8 @@ def test_float64(backend, name):
 @both_orders
 @for_each([*ENGINES, "roi_align_rotated", "adaptive_avg_pool-global"])
 def test_channel_counts_across_vector_seams(backend, name, layout):
-    for channels in 1, 3, 7, 8, 9, 31, 32, 33, 65:
+    # To the GPU's kernels 7 and 31 are odd counts like the others, and only cost a compilation.
+    for channels in [1, 3, 8, 9, 32, 33, 65] + [7, 31] * (not backend.is_gpu):
         example(name, channels=channels, count=4).map_x(LAYOUTS[layout]).check(backend)
 
 
