@@ -12,6 +12,7 @@ import numpy as np
 from roikernels._backends.numba.jit import inline, kernel
 from roikernels._backends.numba.maxima import greater
 from roikernels._backends.numba.memory import assign, fetch, get, load, load_every, store, workspace
+from roikernels._backends.numba.slabs import clear
 from roikernels._backends.numba.vectors import (
     Lanes,
     Vector,
@@ -102,8 +103,7 @@ def pool(
         low, high = max(origin, 0), min(origin + lines.pitch - lanes, wide.length)
         if left != margin:  # the padding stays from item to item
             margin = left
-            for at in range(0, lines.data.size, lanes):
-                store(lines.data, at, nothing)
+            clear(lines.data, 0, lines.data.size, nothing)
         whole = low + (high - low - 1) // lanes * lanes
         is_real = numbers < high - whole
         d0, slices = taps_on_input(deep, od)
@@ -162,8 +162,7 @@ def spread(
         low, high = max(origin, 0), min(origin + lines.pitch - width, wide.outputs)
         if left != margin:
             margin = left
-            for at in range(0, lines.data.size, width):
-                store(lines.data, at, zero)
+            clear(lines.data, 0, lines.data.size, zero)
         whole = low + (high - low - 1) // width * width
         is_real = numbers < high - whole
         d0, slices = windows_over(deep, d)
