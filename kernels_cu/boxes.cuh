@@ -1,4 +1,4 @@
-// Boxes as every engine reads them. boxes.cu writes this form, and cuda/boxes.py uploads it.
+// Boxes as every engine reads them. normalise.cuh writes this form, and cuda/boxes.py uploads it.
 #pragma once
 
 #include "common.cuh"

@@ -93,61 +93,11 @@ DEVICE T infinity() {
   return convert<T>(bit_cast<float>(0x7f800000u));
 }
 
-// The order is that of TYPE_NAMES in launching.py.
-enum TypeCode : int32 {
-  TYPE_BOOL,
-  TYPE_INT8,
-  TYPE_INT16,
-  TYPE_INT32,
-  TYPE_INT64,
-  TYPE_UINT8,
-  TYPE_UINT16,
-  TYPE_UINT32,
-  TYPE_UINT64,
-  TYPE_FLOAT16,
-  TYPE_BFLOAT16,
-  TYPE_FLOAT32,
-  TYPE_FLOAT64,
-};
-
 template <typename T>
 DEVICE T load_unaligned(const void* address) {
   T value;
   memcpy(static_cast<void*>(&value), address, sizeof(T));
   return value;
-}
-
-// Reads one number whose type is known only at run time, at any alignment.
-template <typename To>
-DEVICE To load_real(const void* address, int32 type_code) {
-  switch (type_code) {
-    case TYPE_BOOL:
-      return convert<To>(load_unaligned<uint8>(address) != 0);
-    case TYPE_INT8:
-      return convert<To>(load_unaligned<int8>(address));
-    case TYPE_INT16:
-      return convert<To>(load_unaligned<int16>(address));
-    case TYPE_INT32:
-      return convert<To>(load_unaligned<int32>(address));
-    case TYPE_INT64:
-      return convert<To>(load_unaligned<int64>(address));
-    case TYPE_UINT8:
-      return convert<To>(load_unaligned<uint8>(address));
-    case TYPE_UINT16:
-      return convert<To>(load_unaligned<uint16>(address));
-    case TYPE_UINT32:
-      return convert<To>(load_unaligned<uint32>(address));
-    case TYPE_UINT64:
-      return convert<To>(load_unaligned<uint64>(address));
-    case TYPE_FLOAT16:
-      return convert<To>(load_unaligned<float16>(address));
-    case TYPE_BFLOAT16:
-      return convert<To>(load_unaligned<bfloat16>(address));
-    case TYPE_FLOAT32:
-      return convert<To>(load_unaligned<float>(address));
-    default:
-      return convert<To>(load_unaligned<double>(address));
-  }
 }
 
 // Vector accesses

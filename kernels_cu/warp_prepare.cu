@@ -1,4 +1,8 @@
 // Turns each box into its frame and its bounds, once for every bin and tile. A thread owns a box.
+//
+// Uploaded boxes are already in the form of boxes.cuh. Those that the caller has ON_DEVICE are
+// normalised here too, which saves a launch.
+#include "normalise.cuh"
 #include "warp.cuh"
 
 struct PrepareParams {
@@ -6,19 +10,31 @@ struct PrepareParams {
   void* frames;   // (K,) of Frame
   int32* bounds;  // (K, 4)
   BoxExtras extras;
+#if ON_DEVICE
+  NormaliseParams given;
+#endif
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) warp_prepare(const PrepareParams p) {
+// Its blocks are few, so one may take all the registers that it can use.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) warp_prepare(const PrepareParams p) {
   static_assert(sizeof(Frame) <= FRAME_BYTES);
-  for (int64 box = int64(blockIdx.x) * THREADS + threadIdx.x; box < p.warp.boxes.count;
-       box += int64(gridDim.x) * THREADS) {
+  const auto write = [&](int32 box, const Pack<Real, NUMBERS>& numbers, int32 image) {
     Rectangle around;
-    static_cast<Frame*>(p.frames)[box] = prepare(p.warp, int32(box), p.extras, around);
+    static_cast<Frame*>(p.frames)[box] = prepare(p.warp, box, numbers, image, p.extras, around);
     // A sample touches the pixels within 1 of it, or is clamped to the map from within the margin.
     around = around.grown(greater(margin_of(p.warp), Real(1)));
     const auto pixel = [](Real at) { return int32(clamp(at, Real(-0x1p25), Real(0x1p25))); };
-    store_pack(p.bounds + 4 * box,
+    store_pack(p.bounds + 4 * int64(box),
                Pack<int32, 4>{pixel(round_up(around.left)), pixel(round_up(around.top)),
                               pixel(round_down(around.right)), pixel(round_down(around.bottom))});
+  };
+#if ON_DEVICE
+  normalise(p.given, write);
+#else
+  const BoxList<Real>& boxes = p.warp.boxes;
+  for (int64 box = int64(blockIdx.x) * THREADS + threadIdx.x; box < boxes.count;
+       box += int64(gridDim.x) * THREADS) {
+    write(int32(box), boxes.read<NUMBERS>(int32(box)), boxes.place(int32(box)).image);
   }
+#endif
 }

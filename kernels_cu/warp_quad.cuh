@@ -50,8 +50,7 @@ struct Quad {
   double x[4], y[4], weight[4];
   Real slack;
 
-  DEVICE Quad(const Warp& warp, int32 box) {
-    const auto numbers = warp.boxes.read<8>(box);
+  DEVICE Quad(const Warp& warp, const Pack<Real, 8>& numbers) {
     Real magnitude = 0;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -78,7 +77,7 @@ struct Quad {
 
 DEVICE Span samples_near(const Warp& warp, int32 box, const Frame& frame, Rectangle area,
                          bool columns) {
-  const Quad quad(warp, box);
+  const Quad quad(warp, warp.boxes.read<8>(box));
   area = area.grown(quad.slack);
   // Swapping corners 1 and 3 turns rows into columns.
   const auto of_corner = [=](const auto& values, int c) -> double {
@@ -123,10 +122,11 @@ DEVICE void write_matrix(Real* matrix, const Quad& quad, const Frame& frame, int
   matrix[2] = Real(quad.x[0]), matrix[5] = Real(quad.y[0]), matrix[8] = 1;
 }
 
-DEVICE Frame prepare(const Warp& warp, int32 box, const BoxExtras& extras, Rectangle& around) {
-  const Quad quad(warp, box);
+DEVICE Frame prepare(const Warp& warp, int32 box, const Pack<Real, 8>& numbers, int32 image,
+                     const BoxExtras& extras, Rectangle& around) {
+  const Quad quad(warp, numbers);
   Frame frame = {};
-  frame.image = warp.boxes.place(box).image;
+  frame.image = image;
   frame.used = used_columns(warp, quad);
   if (extras.matrix) {
     write_matrix(extras.matrix + 9 * int64(box), quad, frame, warp.bins_y);

@@ -68,8 +68,8 @@ DEVICE Span samples_near(const Warp& warp, int32, const Frame& frame, Rectangle 
                             {last - extent[0], last - extent[1]}, bins * axis.samples);
 }
 
-DEVICE Frame prepare(const Warp& warp, int32 box, const BoxExtras&, Rectangle& around) {
-  const auto numbers = warp.boxes.read<5>(box);
+DEVICE Frame prepare(const Warp& warp, int32, const Pack<Real, 5>& numbers, int32 image,
+                     const BoxExtras&, Rectangle& around) {
   const Real scale = Real(warp.scale), shift = warp.aligned ? 0.5 : 0;
   const auto axis = [&](Real size, int32 bins) {
     size = warp.aligned ? mul(size, scale) : greater(mul(size, scale), Real(1));
@@ -77,7 +77,7 @@ DEVICE Frame prepare(const Warp& warp, int32 box, const BoxExtras&, Rectangle& a
   };
   const AlignAxis<Real> u = axis(numbers[2], warp.bins_x), v = axis(numbers[3], warp.bins_y);
   Frame frame = {};
-  frame.image = warp.boxes.place(box).image;
+  frame.image = image;
   frame.centre_x = sub(mul(numbers[0], scale), shift);
   frame.centre_y = sub(mul(numbers[1], scale), shift);
   sincos(warp.clockwise ? -numbers[4] : numbers[4], &frame.sine, &frame.cosine);

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
+# Runs a script on its inputs' addresses, a list that it may extend, and returns the results.
+Player = Callable[[list[int]], list[Any]]
 
 
 class Kernel(NamedTuple):
@@ -46,32 +48,20 @@ class Runtime(ABC):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
-    def player(self, script: "Script") -> Callable[[list[int]], list[Any]]:
-        """The function that takes the inputs' addresses, runs a script and returns its results."""
-
-        def play(addresses: list[int]) -> list[Any]:
-            arrays = [self.empty(*layout) for block in script.results for layout in block]
-            workspace = self.empty((script.workspace_bytes,), np.dtype(np.uint8), (1,))
-            addresses += [array.pointer for array in (*arrays, workspace)]
-            with script.lock:
-                for words, word, array, offset in script.pointers:
-                    words[word] = addresses[array] + offset
-                for launch, parameters in script.launches:
-                    self.launch(launch, parameters)
-            return [array.owner for array in arrays]
-
-        return play
+    @abstractmethod
+    def player(self, script: "Script") -> Player:
+        """Do beforehand all that can be done to run `script`."""
 
 
 class Script(NamedTuple):
     """What one call allocates and launches. Its arrays are the inputs, results and a workspace."""
 
+    input_count: int
     results: list[list[tuple[Shape, DType, Shape]]]  # those in one list may share an allocation
     workspace_bytes: int
     launches: list[tuple[Launch, ctypes.Structure]]
     # Some parameters as 64-bit words, the word to fill, the number of an array, and bytes into it.
     pointers: list[tuple[memoryview, int, int, int]]
-    lock: Any  # of the parameters
 
 
 class DeviceArray:

@@ -9,12 +9,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from roikernels._device import DeviceArray
-from roikernels._inputs import arrays
+from roikernels._inputs.arrays import is_cupy, native, read_array
+
+if TYPE_CHECKING:
+    from roikernels._backends.cuda.script import Playback
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,86 +27,100 @@ _SCALARS |= {type, FunctionType}  # in the descriptions of the PyTorch layer
 _LONGEST = 128  # a longer list costs more to describe than it could save
 
 
+class _Roles(dict[Any, str]):
+    """What a value of each type is to us. A lookup costs half as much as a cached call."""
+
+    def __missing__(self, kind: Any) -> str:
+        is_sequence = issubclass(kind, list | tuple)
+        self[kind] = "cupy" if is_cupy(kind) else "sequence" if is_sequence else "other"
+        return self[kind]
+
+
+_ROLES = _Roles({**dict.fromkeys(_SCALARS, "scalar"), DeviceArray: "view"})
+
+
 class _History:
     """What is known of the calls that are alike."""
 
-    __slots__ = ("play", "successes")
+    __slots__ = ("playback", "successes")
 
     def __init__(self) -> None:
-        self.play: Callable[[list[int]], Any] | None = None
+        self.playback: Playback | None = None
         self.successes = 0
 
 
-class _Indescribable(Exception):
-    """An argument is neither an option nor an array on the GPU."""
-
-
 @lru_cache(maxsize=2048)
-def history_of(function: Any, names: tuple[str, ...], description: Any) -> _History:
+def history_of(*description: Any) -> _History:
     return _History()
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> R:
+    def call(*arguments: P.args, **options: P.kwargs) -> Any:
+        description: list[Any] = [function, *options]
         addresses: list[int] = []
-        # Whether `out` overlaps an input depends on more than alignments.
-        if not (arguments and type(arguments[0]) is np.ndarray) and options.get("out") is None:
-            try:
-                description = _describe((*arguments, *options.values()), addresses)
-            except _Indescribable:
-                addresses.clear()
-        if not addresses:
+        if not (_describe((*arguments, *options.values()), description, addresses) and addresses):
             return function(*arguments, **options)
-        history = history_of(function, tuple(options), description)
-        if history.play is None and history.successes == 1:
-            history.play = _record(function, arguments, options)
-        result: R = history.play(addresses) if history.play else function(*arguments, **options)
+        history = history_of(*description)
+        if history.playback is None and history.successes == 1:
+            history.successes += 1  # so that a call that cannot be recorded is tried only once
+            history.playback = _record(function, arguments, options)
+        if playback := history.playback:
+            out: Any = options.get("out")
+            if out is None:
+                return playback.arrange(playback.play(addresses))
+            if not playback.out_overlaps(addresses):
+                return playback.arrange([*playback.play(addresses), native(out)])
+        result = function(*arguments, **options)
         history.successes += 1
         return result
 
     return call
 
 
-def _describe(values: Sequence[Any], addresses: list[int]) -> Any:
-    """A hashable form of some values, without the addresses of their arrays."""
-    if len(values) > _LONGEST:
-        raise _Indescribable
-    kinds = tuple(map(type, values))  # 1, 1.0 and True are equal, but not all are accepted
-    description = [*values, kinds]
-    for at, is_cupy in _non_scalars(kinds):
-        value = values[at]
-        if is_cupy:
+def _describe(values: Sequence[Any], description: list[Any], addresses: list[int]) -> bool:
+    """Append hashable facts about some values, and apart from those the addresses of their arrays.
+
+    It gives up, with False, at anything that is neither an option nor an array on the GPU.
+    """
+    # Single appends are the quickest way to build it, by a fifth.
+    for value in values:
+        kind = type(value)
+        role = _ROLES[kind]
+        if role == "scalar":
+            description.append(kind)  # 1, 1.0 and True are equal, but not all are accepted
+            description.append(value)
+            continue
+        if role == "cupy":
             memory = value.data
             address, place = memory.ptr, memory.device_id
-        elif type(value) is DeviceArray:
+        elif role == "view":
             address, place = value.pointer, value.runtime
+        elif role == "sequence" and len(value) <= _LONGEST:
+            description.append(kind)
+            description.append(len(value))
+            if _describe(value, description, addresses):
+                continue
+            return False
         else:
-            description[at] = _describe(value, addresses)
-            continue
-        description[at] = place, value.shape, value.strides, value.dtype, address % 16
+            return False
+        description.append(place)
+        description.append(value.shape)
+        description.append(value.strides)
+        description.append(value.dtype)
+        description.append(address & 15)  # plans depend on the alignment
         addresses.append(address)
-    return tuple(description)
-
-
-@lru_cache(maxsize=1024)
-def _non_scalars(kinds: tuple[Any, ...]) -> list[tuple[int, bool]]:
-    """Where the arrays and sequences are, and whether each is CuPy's."""
-    found = [(at, arrays.is_cupy(kind)) for at, kind in enumerate(kinds) if kind not in _SCALARS]
-    for at, is_cupy in found:
-        if not (is_cupy or kinds[at] is DeviceArray or issubclass(kinds[at], list | tuple)):
-            raise _Indescribable
-    return found
+    return True
 
 
 def _record(
     function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
-) -> Callable[[list[int]], Any] | None:
+) -> "Playback | None":
     from roikernels._backends.cuda.script import NotRecordable, Recorder
 
     on_gpu: list[int] = []
     boxes = inspect.signature(function).bind(*arguments, **options).arguments.get("boxes")
-    _describe([boxes], on_gpu)
+    _describe([boxes], [], on_gpu)
     if boxes is not None and not on_gpu:
         return None  # recording would repeat their warnings
 
@@ -114,13 +131,13 @@ def _record(
             return value
         if isinstance(value, list | tuple):
             return getattr(value, "_make", type(value))([stand_in(item) for item in value])
-        array = arrays.read_array(value, "")
+        array = read_array(value, "")
         assert isinstance(array, DeviceArray)
         recorders[:] = recorders or [Recorder(array.runtime)]
         return recorders[0].stand_in(array)
 
     fakes, named = stand_in(arguments), {name: stand_in(item) for name, item in options.items()}
     try:
-        return recorders[0].playback(function(*fakes, **named))
+        return recorders[0].playback(function(*fakes, **named), named.get("out"))
     except NotRecordable:
         return None

@@ -1,6 +1,7 @@
 """Tensors as the operators see them: NumPy views on the CPU, pointers on a GPU."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,8 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roikernels._backends.cuda.runtime import launch_on_stream
-from roikernels._device import Array, DeviceArray, DType, HostArray, Launch, Runtime, Shape
+from roikernels._backends.cuda.runtime import launch_on_stream, launcher_on_stream
+from roikernels._device import (
+    Array,
+    DeviceArray,
+    DType,
+    HostArray,
+    Launch,
+    Player,
+    Runtime,
+    Script,
+    Shape,
+)
 from roikernels._inputs.dlpack import bfloat16
 from roikernels._types import UINT8
 
@@ -44,8 +55,7 @@ class TorchRuntime(Runtime):
         self.place = torch.device("cuda", device)
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
-        steps = [stride // dtype.itemsize for stride in strides]
-        tensor = torch.empty_strided(shape, steps, dtype=torch_type(dtype), device=self.place)
+        tensor = self._allocator(shape, dtype, strides)()
         return DeviceArray(tensor.data_ptr(), shape, strides, dtype, self, tensor)
 
     def upload(self, host: HostArray) -> DeviceArray:
@@ -64,9 +74,32 @@ class TorchRuntime(Runtime):
         return DeviceArray(memory.pointer, host.shape, host.strides, host.dtype, self, memory.owner)
 
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
-        # The public current_stream() builds an object, which costs as much as the launch.
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
-        launch_on_stream(launch, parameters, self.device, stream)
+        launch_on_stream(launch, parameters, self.device, self._stream())
+
+    def player(self, script: Script) -> Player:
+        launch_all = launcher_on_stream(script, self.device)
+        layouts = [layout for block in script.results for layout in block]
+        result_count = len(layouts)
+        if script.workspace_bytes:
+            layouts.append(((script.workspace_bytes,), UINT8, (1,)))
+        allocators = [self._allocator(*layout) for layout in layouts]
+
+        def play(addresses: list[int]) -> list[Any]:
+            tensors = [allocate() for allocate in allocators]
+            addresses += map(Tensor.data_ptr, tensors)
+            launch_all(addresses, self._stream())
+            return tensors[:result_count]
+
+        return play
+
+    def _allocator(self, shape: Shape, dtype: DType, strides: Shape) -> Callable[[], Tensor]:
+        steps = [stride // dtype.itemsize for stride in strides]
+        kind = torch_type(dtype)
+        return lambda: torch.empty_strided(shape, steps, dtype=kind, device=self.place)
+
+    def _stream(self) -> int:
+        # The public current_stream() builds an object, which costs as much as a launch.
+        return torch._C._cuda_getCurrentRawStream(self.device)
 
 
 _runtime = cache(TorchRuntime)

@@ -2,19 +2,21 @@
 
     python -m tests.benchmarks.host_times ROUNDS
 
-It is the best round of 50 repeated calls. Real CuPy allocates and launches.
-The stub's own callbacks count, and a real driver's work does not.
+Each figure is the best round, on a row's full shapes and in its slower layout. Real CuPy allocates
+and launches. The stub's own callbacks count, and a real driver's work does not.
 """
 
 import json
 import sys
 import timeit
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
+import numpy as np
+
 from roikernels._backends.cuda import runtime
-from tests.backends import to_cupy
-from tests.benchmarks.workloads import ROWS
+from tests.benchmarks.workloads import LAYOUTS, ROWS
 from tests.cuda import stub_driver
 
 OPERATORS = {
@@ -25,6 +27,42 @@ OPERATORS = {
     "prroi_pool": ROWS["iounet"],
     "prroi_pool_for_boxes": ROWS["tracker"],
 }
+_CALLS_IN_A_ROUND = {"repeated": 50, "out": 50, "new shapes": 10, "host boxes": 5}
+
+
+def _unwritten(array):
+    """A CuPy array of the same form. The host never reads its values."""
+    import cupy
+
+    return cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(array.nbytes), array.strides)
+
+
+def _situations(data, boxes_on_host, direction):
+    call = data.call(direction)
+    yield "repeated", call
+    yield "new shapes", partial(call.func.__wrapped__, *call.args, **call.keywords)
+    if direction == "forward":
+        result = call()
+        yield "out", partial(call, out=getattr(result, "output", result))
+    if boxes_on_host is not None:
+        yield "host boxes", replace(data, boxes=boxes_on_host).call(direction)
+
+
+def _calls():
+    """Each call, under its operator, direction and situation."""
+    for name, row in OPERATORS.items():
+        for layout in LAYOUTS:
+            on_host = row.data(layout)
+            data = on_host.map(_unwritten)
+            for direction in "forward", "backward":
+                for situation, call in _situations(data, on_host.boxes, direction):
+                    call(), call()  # the second is recorded
+                    yield (name, direction, situation), call
+
+
+def _seconds(key, call):
+    count = _CALLS_IN_A_ROUND[key[2]]
+    return timeit.timeit(call, number=count) / count
 
 
 def main(count):
@@ -33,18 +71,14 @@ def main(count):
 
     # A launch costs the host the same whatever the kernel does, so none is compiled but this.
     nothing = cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")
-    calls = {}
     with patch.object(runtime, "load_function", lambda kernel: nothing):
-        for name, row in OPERATORS.items():
-            data = row.shrunk().data().map(to_cupy)
-            calls |= {f"{name}-{way}": data.call(way) for way in ("forward", "backward")}
-        for call in [*calls.values()] * 2:  # the second of each is recorded
-            call()
+        calls = list(_calls())
         # In turns, so that a busy moment of the machine spoils no call's every round.
-        rounds = [
-            [timeit.timeit(call, number=50) / 50 for call in calls.values()] for _ in range(count)
-        ]
-    print(json.dumps(dict(zip(calls, map(min, zip(*rounds, strict=True)), strict=True))))
+        best = np.min([[_seconds(*pair) for pair in calls] for _ in range(count)], axis=0)
+    slowest = {}
+    for (key, _), seconds in zip(calls, best, strict=True):
+        slowest[key] = max(seconds, slowest.get(key, 0))
+    print(json.dumps([[*key, seconds] for key, seconds in slowest.items()]))
 
 
 if __name__ == "__main__":

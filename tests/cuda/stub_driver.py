@@ -97,6 +97,10 @@ class Driver:
     def malloc(self, size):
         return RUNTIME.wrap(self.allocate(size, self.device), writable=True).pointer
 
+    def unbacked(self, size):
+        """An address with no memory behind it, for when nothing runs."""
+        return self.new_handle() << 36
+
     def hostAlloc(self, size, flags):
         return self.allocate(size, "pinned").ctypes.data
 
@@ -235,6 +239,7 @@ def install(drop_launches=False):
     driver = Driver()
     if drop_launches:
         driver.launchKernel = driver.submit = driver.eventRecord = driver.ignore
+        driver.malloc = driver.unbacked
     for module in driver_api, runtime_api:
         for name in set(module.__pyx_capi__) & set(vars(Driver)):
             method = getattr(driver, name)

@@ -8,7 +8,13 @@ import pytest
 
 import roikernels
 from roikernels._backends.cuda import compiler
-from roikernels._backends.cuda.runtime import cupy_runtime, launch_on_stream, wrap_cupy
+from roikernels._backends.cuda.runtime import (
+    cupy_runtime,
+    launch_on_stream,
+    launcher_on_stream,
+    wrap_cupy,
+)
+from roikernels._device import Script
 from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
@@ -149,6 +155,19 @@ def test_a_launch_on_another_frameworks_stream(driver):
         launch_on_stream(launch_of("accesses"), parameters, 1, stream.ptr)
         launch_on_stream(launch_of("accesses"), parameters, 1, 0)
     assert places_of(driver) == {(1, stream.ptr), (1, 0)}
+    np.testing.assert_array_equal(out.get(), X / 2)
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_script_on_another_frameworks_stream(driver, device):
+    with cupy.cuda.Device(device):
+        (parameters, x, out), stream = planted_arguments(), cupy.cuda.Stream(non_blocking=True)
+    parameters.out, words = None, memoryview(parameters).cast("B").cast("Q")
+    pointers = [(words, Params.out.offset // 8, 1, 0)]
+    script = Script(2, [], 0, [(launch_of("accesses"), parameters)], pointers)
+    launcher_on_stream(script, device)([x.pointer, out.data.ptr], stream.ptr)
+    assert (places_of(driver), driver.device) == ({(device, stream.ptr)}, 0)
+    stream.synchronize()
     np.testing.assert_array_equal(out.get(), X / 2)
 
 

@@ -7,13 +7,14 @@ import pytest
 
 import roikernels
 from roikernels._backends.cuda.boxes import MAX_PARTS, normalise_boxes
+from roikernels._backends.cuda.launching import TYPE_NAMES
 from roikernels._backends.interface import DeviceBoxes, HostBoxes, RoiJob
 from roikernels._operators import Align, Perspective, Rotated
 from roikernels._types import FLOAT32
 from tests.cuda.recording import launches_of
 from tests.cuda.seams import emulated
 from tests.emulator import RUNTIME, on_device
-from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits, leaves
+from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits, leaves, named_type
 from tests.operators.examples import example
 
 UPRIGHT = Align((1, 1), (0.5,), 0, True)
@@ -41,11 +42,12 @@ def normalised(*parts, column=False, index=None, counts=None, levels=None, **opt
     return dense_form(boxes, sum(map(len, parts)), **options)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", TYPE_NAMES)
 @pytest.mark.parametrize("layout", ["dense", "sliced", "reversed", "fortran"])
 def test_boxes_of_any_type_and_strides(dtype, layout):
-    rows = np.random.default_rng(0).integers(0, 3, (131, 5)).astype(dtype)
+    rows = np.random.default_rng(0).integers(0, 3, (131, 5)).astype(named_type(dtype))
     numbers, images, levels = normalised(LAYOUTS[layout](rows), column=True)
+    rows = rows.astype(np.float64)
     assert_close([numbers, images, levels], [rows[:, 1:], rows[:, 0], np.zeros(131)])
 
 

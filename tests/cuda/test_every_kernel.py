@@ -3,8 +3,10 @@
 import re
 from functools import cache, partial
 
+import numpy as np
 import pytest
 
+import roikernels
 from roikernels._backends.cuda import CudaBackend, limits
 from roikernels._backends.cuda.compiler import KERNEL_FOLDER
 from roikernels._backends.cuda.launching import TYPE_NAMES
@@ -93,3 +95,16 @@ def test_maxima_compile_in_every_type(dtype):
     forward, _ = MAXIMA[turn % len(MAXIMA)](named_type(dtype), turn % 2 == 1, wrt=())
     for arch in 75, 90:
         assert not compile_kernel(forward[-1].kernel, arch).warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "arch"),
+    [("roi_align_rotated", 5, 75), ("roi_perspective_transform", 8, 90)],
+)
+def test_the_preparation_of_uploaded_boxes_compiles(name, numbers, arch):
+    recorder = Recorder()
+    boxes = np.array([[1, 1, 5, 1, 5, 5, 1, 5]])[:, :numbers]
+    getattr(roikernels, name)(recorder.array((1, 1, 8, 8), "float32"), boxes, 2)
+    kernel = recorder.launches[0].kernel
+    assert ("ON_DEVICE", 0) in kernel.defines
+    assert not compile_kernel(kernel, arch).warnings

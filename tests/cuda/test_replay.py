@@ -1,5 +1,6 @@
 """A GPU call that is played back gives what a call that is planned afresh does."""
 
+import math
 import warnings
 from unittest.mock import patch
 
@@ -7,8 +8,10 @@ import numpy as np
 import pytest
 
 import roikernels as rk
+from roikernels._inputs.arrays import native
 from roikernels._ops.call import Call
 from roikernels._ops.replay import history_of
+from tests.emulator import RUNTIME
 from tests.operators.arrays import LAYOUTS, assert_same_bits, each, leaves
 from tests.operators.calls import on_gpu
 from tests.operators.examples import OPERATORS, example, for_each
@@ -93,12 +96,74 @@ def test_host_boxes_are_checked_and_warned_of_once_a_call(backend):
         assert len(caught) == 1
 
 
-def test_calls_that_cannot_be_recorded_keep_working(backend):
+def test_counts_in_host_memory_keep_working(backend):
+    call = example("prroi_pool", count=4)
+    options = call.arguments | {"boxes": call.boxes[:, 1:], "boxes_per_image": [1, 3]}
+    first, *later = [run(backend, rk.prroi_pool, call.x, **options) for _ in range(3)]
+    assert_same_bits(later, [first, first])
+
+
+@pytest.mark.parametrize("wrt", ["boxes", ("boxes", "x"), ("x", "boxes")])
+def test_the_gradients_of_a_list_of_boxes(backend, wrt):
     call = example("prroi_pool", count=4)
     grad, boxes = call.upstream(), call.boxes[:, 1:]
-    for regions in {"boxes": [boxes[:1], boxes[1:]]}, {"boxes": boxes, "boxes_per_image": [1, 3]}:
-        options = call.arguments | regions | {"wrt": "boxes"}
-        first, *later = [
-            run(backend, rk.prroi_pool_backward, grad, call.x, **options) for _ in range(3)
-        ]
-        assert_same_bits(later, [first, first])
+    options = call.arguments | {"boxes": [boxes[:1], boxes[1:]], "wrt": wrt}
+    want = run(backend, rk.prroi_pool_backward, grad, call.x, **options)
+    run(backend, rk.prroi_pool_backward, -grad, call.x, **options)
+    with without_planning():
+        got = run(backend, rk.prroi_pool_backward, grad, call.x, **options)
+    assert_same_bits(got, want)
+    assert each(np.shape, got) == each(np.shape, want)
+
+
+def writable(backend, array):
+    is_emulated = backend.name == "emulator"
+    return RUNTIME.wrap(array, writable=True) if is_emulated else backend.place(array)
+
+
+@pytest.mark.parametrize("layout", ["dense", "innermost"])
+@for_each(["roi_align", "roi_perspective_transform", "avg_pool"])
+def test_each_call_fills_and_returns_its_own_out(backend, name, layout):
+    call, function = example(name), getattr(rk, name)
+    want = leaves(run(backend, function, call.x, **call.arguments))
+    x, options = backend.place_boxes(call.x), dict(call.arguments)
+    if "boxes" in options:
+        options["boxes"] = backend.place_boxes(call.boxes)
+    outs = [writable(backend, LAYOUTS[layout](np.zeros_like(want[0]))) for _ in range(3)]
+    results = [function(x, **options, out=out) for out in outs[:2]]
+    with without_planning():
+        results.append(function(x, **options, out=outs[2]))
+    assert len({type(result) for result in results}) == 1
+    for result, out in zip(results, outs, strict=True):
+        assert (result[0] if isinstance(result, tuple) else result) is native(out)
+        assert_same_bits(leaves(backend.fetch(result)), want)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_out_may_touch_an_input_but_never_overlap_it(backend, step):
+    values = np.arange(128, dtype=np.float32)
+    pool = writable(backend, values.copy())
+
+    def view(start, *shape):
+        part = native(pool)[start : start + math.prod(shape)].reshape(1, 1, *shape)
+        return part[:, :, ::step] if shape == (4, 4) else part
+
+    def pool_into(start):
+        x, out = (writable(backend, a) for a in (view(32, 4, 4), view(start, 2, 4)))
+        return backend.fetch(rk.max_pool(x, (2, 1), out=out))
+
+    want = pool_into(64).copy()
+    pool_into(64)
+    for start in 28, 32, 44:
+        with pytest.raises(ValueError, match="out must not overlap an input"):
+            pool_into(start)
+    with without_planning():
+        assert_same_bits([pool_into(24), pool_into(48)], [want, want])
+    assert_same_bits(backend.fetch(pool)[32:48], values[32:48])
+
+
+def test_a_result_is_whole_beside_its_workspace(backend):
+    call = example("roi_align", channels=64)
+    first, *later = [run(backend, rk.roi_align, call.x, **call.arguments) for _ in range(3)]
+    assert first.nbytes >= 16 * 256
+    assert_same_bits(later, [first, first])

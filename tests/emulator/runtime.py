@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from roikernels._backends.cuda.packing import packed
 from roikernels._device import DeviceArray, Runtime
 from tests.emulator import memory
 from tests.emulator.build import KernelError, build_kernel, scheduler, source_lines
@@ -105,6 +106,34 @@ class EmulatedRuntime(Runtime):
         array[...] = host
         memory.register(array, True, memory.extents_named_in(host))
         return DeviceArray(array.ctypes.data, array.shape, array.strides, array.dtype, self, array)
+
+    def player(self, script):
+        """It packs arrays as CuPy's does, since that moves the script's pointers."""
+        blocks, script = packed(script)
+        launch_all = self.launcher(script)
+
+        def play(addresses):
+            held = [self.empty((size,), np.uint8) for size, _ in blocks]
+            launch_all(addresses + [block.pointer for block in held])
+            return [
+                np.ndarray(shape, dtype, block.owner, start, strides)
+                for block, (_, arrays) in zip(held, blocks, strict=True)
+                for start, shape, dtype, strides in arrays
+            ]
+
+        return play
+
+    def launcher(self, script):
+        lock = threading.Lock()
+
+        def launch_all(addresses):
+            with lock:
+                for words, word, array, offset in script.pointers:
+                    words[word] = addresses[array] + offset
+                for launch, parameters in script.launches:
+                    self.launch(launch, parameters)
+
+        return launch_all
 
     def launch(self, launch, parameters):
         kernel, twin = launch.kernel, type(parameters)

@@ -19,6 +19,7 @@ def gpu(monkeypatch):
     """GPU 1, once `enter()` is called. It holds every tensor but those in `host`."""
     require_emulator()
     state = SimpleNamespace(stream=70, capturing=False, host=[], launches=[], pinned=[], views=[])
+    state.played = []
     runtime = _memory.TorchRuntime(1)
     runtime.place = torch.device("cpu")
     allocate, empty = torch.empty_strided, torch.empty
@@ -43,10 +44,18 @@ def gpu(monkeypatch):
         state.launches.append((device, stream))
         RUNTIME.launch(launch, parameters)
 
+    def launcher_on_stream(script, device):
+        def launch_all(addresses, stream):
+            state.played.append((device, stream))
+            RUNTIME.launcher(script)(addresses)
+
+        return launch_all
+
     def enter():
         patch = monkeypatch.setattr
         patch(_memory, "runtime_of", runtime_of)
         patch(_memory, "launch_on_stream", launch_on_stream)
+        patch(_memory, "launcher_on_stream", launcher_on_stream)
         patch(torch, "empty_strided", lambda *a, **k: reachable(allocate(*a, **k), writable=True))
         patch(torch, "empty", empty_pinned)
         patch(torch._C, "_cuda_getCurrentRawStream", lambda n: state.stream + n, raising=False)
@@ -69,6 +78,19 @@ def test_every_operator_launches_on_the_current_stream_and_uploads_nothing(case,
     gpu.capturing = True
     assert_agree(results_and_gradients(case, case.tensors(torch.float32, channels_last=True)), want)
     assert set(gpu.launches) == {(1, 71)}
+
+
+@for_cases()
+def test_a_repeated_call_is_played_back_on_the_stream_that_is_current_then(case, gpu):
+    def run():
+        return results_and_gradients(case, case.tensors(torch.float32, channels_last=True))
+
+    want = run()
+    gpu.enter()
+    run(), run()
+    gpu.stream, gpu.launches, gpu.played = 90, [], []
+    assert_agree(run(), want)
+    assert (set(gpu.played), gpu.launches) == ({(1, 91)}, [])
 
 
 def test_backward_uses_the_stream_that_is_current_then(gpu):

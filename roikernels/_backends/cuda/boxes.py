@@ -1,7 +1,8 @@
-"""Puts boxes of any form into the dense form of boxes.cuh: by one upload, or by boxes.cu."""
+"""Puts boxes of any form into the dense form of boxes.cuh: by one upload, or by a kernel."""
 
 import ctypes
 import struct
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from roikernels._device import DeviceArray, DType, Kernel, Launch, Runtime
 from roikernels._operators import Align, Perspective, RoiOperator, Rotated
 from roikernels._types import UINT8
 
-# As in boxes.cu. The parts fill most of the 4 KiB that a kernel's argument may take.
+# As in normalise.cuh. The parts fill most of the 4 KiB that a kernel's argument may take.
 MAX_PARTS = 64
 MAX_SCALES = 8
 THREADS = 128
@@ -85,6 +86,17 @@ class DenseBoxes(NamedTuple):
 
 def normalise_boxes(runtime: Runtime, job: RoiJob) -> DenseBoxes:
     """Prepare the job's boxes, of which there is at least one."""
+    dense = allocate_boxes(runtime, job)
+    if isinstance(job.boxes, DeviceBoxes):
+        per_box = numbers_per_box(job.operator)
+        for count, params in conversions(job, job.boxes, dense.fields):
+            blocks = ceil_div(count, THREADS)
+            runtime.launch(plan_launch(per_box, job.geometry, blocks, limits.current), params)
+    return dense
+
+
+def allocate_boxes(runtime: Runtime, job: RoiJob) -> DenseBoxes:
+    """Upload host boxes, or make room for those on the GPU, which still need `conversions`."""
     count = job.box_count
     numbers = numbers_per_box(job.operator)
     # The places follow the numbers, on a multiple of their own size.
@@ -99,11 +111,9 @@ def normalise_boxes(runtime: Runtime, job: RoiJob) -> DenseBoxes:
         memory = runtime.empty((spans_at + span_bytes,), UINT8, (1,))
     start = memory.pointer
     fields = BoxList(start, start + places_at, count, start + spans_at if span_bytes else None)
-    if isinstance(job.boxes, DeviceBoxes):
-        if span_bytes:
-            spans = DeviceArray(start + spans_at, (span_bytes,), (1,), UINT8, runtime, None)
-            copying.zero(runtime, spans)
-        _convert(runtime, job, job.boxes, fields)
+    if span_bytes and isinstance(job.boxes, DeviceBoxes):
+        spans = DeviceArray(start + spans_at, (span_bytes,), (1,), UINT8, runtime, None)
+        copying.zero(runtime, spans)
     return DenseBoxes(fields, memory)
 
 
@@ -144,7 +154,7 @@ def plan_levels(operator: RoiOperator, images: int) -> list[NormaliseParams]:
 
 @lru_cache(maxsize=512)
 def plan_launch(numbers: int, geometry: DType, blocks: int, limits: Limits) -> Launch:
-    defines = (("NUMBERS", numbers), ("REAL", c_type(geometry)))
+    defines = (("NUMBERS", numbers), ("REAL", c_type(geometry)), ("THREADS", THREADS))
     kernel = Kernel("boxes.cu", "normalise_boxes", defines)
     return Launch(kernel, grid_for(blocks, limits), (THREADS, 1, 1))
 
@@ -153,8 +163,10 @@ def _column(array: DeviceArray) -> Column:
     return Column(array.pointer, array.strides[0], type_code(array.dtype))
 
 
-def _convert(runtime: Runtime, job: RoiJob, boxes: DeviceBoxes, dense: BoxList) -> None:
-    per_box = numbers_per_box(job.operator)
+def conversions(
+    job: RoiJob, boxes: DeviceBoxes, dense: BoxList
+) -> Iterator[tuple[int, NormaliseParams]]:
+    """The number of boxes and the parameters of each launch that normalises them."""
     for template in plan_levels(job.operator, job.shapes[0][0]):
         end_box = 0
         for first_part in range(0, len(boxes.parts), MAX_PARTS):
@@ -174,8 +186,7 @@ def _convert(runtime: Runtime, job: RoiJob, boxes: DeviceBoxes, dense: BoxList) 
                 params.boxes_per_image = _column(boxes.boxes_per_image)
             if boxes.levels is not None:
                 params.levels = _column(boxes.levels)
-            blocks = ceil_div(end_box - first_box, THREADS)
-            runtime.launch(plan_launch(per_box, job.geometry, blocks, limits.current), params)
+            yield end_box - first_box, params
 
 
 def _describe_parts(

@@ -9,7 +9,7 @@ from roikernels._device import DType
 WARP = 32
 VECTOR_BYTES = 16
 
-# In the order of TypeCode in common.cuh.
+# In the order of TypeCode in any_type.cuh.
 TYPE_NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),

@@ -11,8 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._backends.cuda.compiler import load_cupy, load_function
-from roikernels._backends.cuda.launching import aligned
-from roikernels._device import DeviceArray, DType, HostArray, Kernel, Launch, Runtime, Script, Shape
+from roikernels._backends.cuda.packing import packed
+from roikernels._device import (
+    DeviceArray,
+    DType,
+    HostArray,
+    Kernel,
+    Launch,
+    Player,
+    Runtime,
+    Script,
+    Shape,
+)
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 
@@ -141,35 +151,46 @@ class CupyRuntime(Runtime):
         call, *arguments = self._prepared(launch, parameters)
         call(*arguments, stream)
 
-    def player(self, script: Script) -> Callable[[list[int]], list[Any]]:
-        """As any runtime's, with no step that could have been taken beforehand."""
-        elsewhere, ndarray, allocate = super().player(script), self._cupy.ndarray, self._allocate
-        _, workspace_bytes, launches, pointers, lock = script
-        blocks = [_packed(layouts) for layouts in script.results]
-        with self._cupy.cuda.Device(self.device):
-            queued = [self._prepared(*pair) for pair in launches]
+    def player(self, script: Script) -> Player:
+        blocks, script = packed(script)
+        launch_all = self.launcher(script)
+        device, current_device, allocate = self.device, self._current_device, self._allocate
+        ndarray, current_stream = self._cupy.ndarray, self._cupy.cuda.get_current_stream
 
         def play(addresses: list[int]) -> list[Any]:
-            if self._current_device() != self.device:
-                return elsewhere(addresses)
-            results = []
-            for size, layouts in blocks:
-                block = allocate(size)
-                for start, shape, dtype, strides in layouts:
-                    memory = block + start if start else block
-                    results.append(ndarray(shape, dtype, memory, strides))
-                    addresses.append(memory.ptr)
-            if workspace_bytes:
-                workspace = allocate(workspace_bytes)
-                addresses.append(workspace.ptr)
-            with lock:
-                for words, word, array, offset in pointers:
-                    words[word] = addresses[array] + offset
-                for call, grid, threads, arguments, shared_bytes in queued:
-                    call(grid, threads, arguments, shared_bytes, None)
+            if current_device() != device:
+                with self._cupy.cuda.Device(device):
+                    return play(addresses)
+            results, held = [], []
+            for size, arrays in blocks:
+                held.append(block := allocate(size))
+                addresses.append(block.ptr)
+                for start, shape, dtype, strides in arrays:
+                    results.append(
+                        ndarray(shape, dtype, block + start if start else block, strides)
+                    )
+            launch_all(addresses, current_stream(device))
             return results
 
         return play
+
+    def launcher(self, script: Script) -> Callable[[list[int], Any], None]:
+        """The function that queues a script's kernels, given its arrays' addresses and a stream.
+
+        This device must be current when that is called.
+        """
+        pointers, lock = script.pointers, threading.Lock()
+        with self._cupy.cuda.Device(self.device):
+            launches = [self._prepared(*pair) for pair in script.launches]
+
+        def launch_all(addresses: list[int], stream: Any) -> None:
+            with lock:  # callers share the parameters
+                for words, word, array, offset in pointers:
+                    words[word] = addresses[array] + offset
+                for call, grid, threads, arguments, shared_bytes in launches:
+                    call(grid, threads, arguments, shared_bytes, stream)
+
+        return launch_all
 
     def _prepared(self, launch: Launch, parameters: ctypes.Structure) -> tuple[Any, ...]:
         """CuPy's launcher and its arguments, which follow later changes to `parameters`."""
@@ -181,16 +202,6 @@ class CupyRuntime(Runtime):
         if shared_bytes > function.shared_bytes:
             function.allow_shared(shared_bytes)
         return function.call, grid, block, function.arguments(parameters), shared_bytes
-
-
-def _packed(layouts: list[tuple[Shape, DType, Shape]]) -> tuple[int, list[tuple[Any, ...]]]:
-    """The size of a block that holds some arrays, and each one's start and layout."""
-    size, placed = 0, []
-    for shape, dtype, strides in layouts:
-        size = aligned(size)
-        placed.append((size, shape, dtype, strides))
-        size += prod(shape) * dtype.itemsize
-    return size, placed
 
 
 @cache
@@ -215,3 +226,16 @@ def launch_on_stream(
 ) -> None:
     """Queue a kernel on another framework's stream."""
     cupy_runtime(device).launch(launch, parameters, _Stream(stream_pointer))
+
+
+def launcher_on_stream(script: Script, device: int) -> Callable[[list[int], int], None]:
+    """As `launch_on_stream`, for all the kernels of a script."""
+    launch_all, cuda = cupy_runtime(device).launcher(script), load_cupy().cuda
+
+    def launch_there(addresses: list[int], stream_pointer: int) -> None:
+        if cuda.runtime.getDevice() == device:
+            return launch_all(addresses, _Stream(stream_pointer))
+        with cuda.Device(device):
+            return launch_all(addresses, _Stream(stream_pointer))
+
+    return launch_there

@@ -1,14 +1,15 @@
 """The allocations and launches of one call, recorded on stand-in arrays and played on real ones."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from roikernels._backends.cuda.launching import aligned
-from roikernels._device import DeviceArray, DType, HostArray, Launch, Runtime, Script, Shape
+from roikernels._device import DeviceArray, DType, HostArray, Launch, Player, Runtime, Script, Shape
+from roikernels._layout import byte_range
 
 _ARRAY_BITS = 48  # a stand-in's address is its number, and then an offset of this many bits
 _MIDDLE = 1 << (_ARRAY_BITS - 1)  # where it starts, since strides can be negative
@@ -21,8 +22,45 @@ class NotRecordable(Exception):
 class _StandIn(DeviceArray):
     __slots__ = ()
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise NotRecordable
+    def __getitem__(self, index: slice) -> "_Piece":
+        return _Piece(self, index)
+
+
+class _Piece(NamedTuple):
+    """Some rows of a result."""
+
+    whole: _StandIn
+    rows: slice
+
+
+class Playback:
+    """A recorded call. Its result is `arrange` of what `play` returns, followed by any `out`."""
+
+    __slots__ = ("_clashes", "_out_number", "arrange", "play")
+
+    def __init__(
+        self,
+        play: Player,
+        arrange: Callable[[list[Any]], Any],
+        inputs: list[DeviceArray],
+        out: DeviceArray | None,
+    ) -> None:
+        self.play, self.arrange = play, arrange
+        # Each input, with the two distances from `out` between which they share memory.
+        self._clashes: list[tuple[int, int, int]] = []
+        if out is not None:
+            self._out_number = inputs.index(out)
+            ranges = [byte_range(a.shape, a.strides, a.dtype.itemsize) for a in inputs]
+            out_start, out_end = ranges[self._out_number]
+            self._clashes = [
+                (number, out_start - end, out_end - start)
+                for number, (start, end) in enumerate(ranges)
+                if number != self._out_number
+            ]
+
+    def out_overlaps(self, addresses: list[int]) -> bool:
+        out = addresses[self._out_number]
+        return any(low < addresses[number] - out < high for number, low, high in self._clashes)
 
 
 class Recorder(Runtime):
@@ -53,12 +91,16 @@ class Recorder(Runtime):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         self._launches.append((launch, type(parameters).from_buffer_copy(parameters)))
 
-    def playback(self, returned: Any) -> Callable[[list[int]], Any]:
-        """The call, given what it returned, as a function of its inputs' addresses."""
+    def player(self, script: Script) -> NoReturn:
+        raise NotRecordable
+
+    def playback(self, returned: Any, out: DeviceArray | None) -> Playback:
+        """The call, given what it returned and the stand-in for any `out`."""
+        inputs = self._arrays[: self._input_count]
         results: list[DeviceArray] = []
         blocks: list[list[DeviceArray]] = []
-        arrange = _arrangement(returned, results, blocks, False)
-        kept = [*self._arrays[: self._input_count], *results]
+        arrange = _arrangement(returned, out, results, blocks, False)
+        kept = [*inputs, *results]
         homes = {array: (number, 0) for number, array in enumerate(kept)}
         workspace_bytes = 0
         for array in self._arrays:
@@ -75,18 +117,26 @@ class Recorder(Runtime):
                     number, start = homes[array]
                     pointers.append((words, word, number, start + address - array.pointer))
         layouts = [[(a.shape, a.dtype, a.strides) for a in block] for block in blocks]
-        script = Script(layouts, workspace_bytes, self._launches, pointers, threading.Lock())
-        play = self._runtime.player(script)
-        return lambda addresses: arrange(play(addresses))
+        script = Script(len(inputs), layouts, workspace_bytes, self._launches, pointers)
+        return Playback(self._runtime.player(script), arrange, inputs, out)
 
 
 def _arrangement(
-    returned: Any, results: list[DeviceArray], blocks: list[list[DeviceArray]], joins: bool
+    returned: Any,
+    out: DeviceArray | None,
+    results: list[DeviceArray],
+    blocks: list[list[DeviceArray]],
+    joins: bool,
 ) -> Callable[[list[Any]], Any]:
-    """List the arrays in `returned`, and give the function that nests others in the same way.
+    """List the new arrays in `returned`, and give the function that nests others in the same way.
 
     The arrays of a list, such as a pyramid's gradients, live and die together, so share a block.
     """
+    if returned is out:
+        return itemgetter(-1)
+    if isinstance(returned, _Piece):
+        whole, rows = _arrangement(returned.whole, out, results, blocks, joins), returned.rows
+        return lambda owners: whole(owners)[rows]
     if isinstance(returned, DeviceArray):
         if returned not in results:
             results.append(returned)
@@ -94,14 +144,20 @@ def _arrangement(
         return itemgetter(results.index(returned))
     kind, first = type(returned), len(results)
     items = [
-        _arrangement(item, results, blocks, kind is list and len(results) > first)
+        _arrangement(item, out, results, blocks, kind is list and len(results) > first)
         for item in returned
     ]
-    make = getattr(kind, "_make", kind)
-    if list(returned) == results[first:]:
-        own = slice(first, len(results))
-        return lambda owners: make(owners[own])
-    return lambda owners: make([item(owners) for item in items])
+    own = slice(first, len(results))
+
+    def gather_each(owners: list[Any]) -> list[Any]:
+        return [item(owners) for item in items]
+
+    gather: Callable[[list[Any]], Any]
+    gather = itemgetter(own) if list(returned) == results[own] else gather_each
+    if kind is list:
+        return gather
+    make = partial(tuple.__new__, kind)  # what a named tuple's _make does, at a third of its cost
+    return lambda owners: make(gather(owners))
 
 
 def _pointer_fields(kind: Any, start: int = 0) -> Iterator[int]:

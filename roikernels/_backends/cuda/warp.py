@@ -3,7 +3,7 @@
 from typing import cast
 
 from roikernels._backends.cuda import copying, limits
-from roikernels._backends.cuda.boxes import normalise_boxes
+from roikernels._backends.cuda.boxes import allocate_boxes, conversions
 from roikernels._backends.cuda.launching import alignment
 from roikernels._backends.cuda.warp_plans import (
     BOUNDS_BYTES,
@@ -11,14 +11,16 @@ from roikernels._backends.cuda.warp_plans import (
     BackwardParams,
     BoxExtras,
     ForwardParams,
+    NormaliseAndPrepareParams,
     PrepareParams,
     Warp,
     WarpJob,
     plan_backward,
     plan_forward,
     plan_prepare,
+    plan_warp,
 )
-from roikernels._backends.interface import RoiJob
+from roikernels._backends.interface import DeviceBoxes, RoiJob
 from roikernels._device import DeviceArray, Runtime
 from roikernels._operators import Perspective, Rotated
 from roikernels._types import UINT8
@@ -27,11 +29,12 @@ from roikernels._types import UINT8
 class WarpEngine:
     """Runs one Perspective or Rotated job."""
 
-    __slots__ = ("boxes", "job", "runtime", "workspace")
+    __slots__ = ("boxes", "job", "roi_job", "runtime", "workspace")
 
     def __init__(self, runtime: Runtime, job: RoiJob) -> None:
         self.runtime = runtime
-        self.boxes = normalise_boxes(runtime, job)
+        self.roi_job = job
+        self.boxes = allocate_boxes(runtime, job)
         self.workspace = runtime.empty((job.box_count * (BOUNDS_BYTES + FRAME_BYTES),), UINT8, (1,))
         self.job = WarpJob(
             cast("Rotated | Perspective", job.operator),
@@ -44,15 +47,18 @@ class WarpEngine:
 
     def _prepare(self, extras: tuple[DeviceArray, ...] = ()) -> Warp:
         """Launch the kernel that makes frames, and writes any matrices and widths."""
-        launch, template = plan_prepare(self.job)
-        params = PrepareParams.from_buffer_copy(template)
-        warp: Warp = params.warp
+        warp = Warp.from_buffer_copy(plan_warp(self.job))
         warp.boxes = self.boxes.fields
-        params.bounds = warp.bounds = self.workspace.pointer
-        params.frames = warp.frames = self.workspace.pointer + self.job.boxes * BOUNDS_BYTES
-        if extras:
-            params.extras = BoxExtras(extras[1].pointer, extras[2].pointer)
-        self.runtime.launch(launch, params)
+        warp.bounds = bounds = self.workspace.pointer
+        warp.frames = frames = bounds + self.job.boxes * BOUNDS_BYTES
+        per_box = BoxExtras(*[array.pointer for array in extras[1:]])
+        if isinstance(boxes := self.roi_job.boxes, DeviceBoxes):
+            for count, given in conversions(self.roi_job, boxes, self.boxes.fields):
+                params = NormaliseAndPrepareParams(warp, frames, bounds, per_box, given)
+                self.runtime.launch(plan_prepare(self.job, count, True), params)
+        else:
+            launch = plan_prepare(self.job, self.job.boxes, False)
+            self.runtime.launch(launch, PrepareParams(warp, frames, bounds, per_box))
         return warp
 
     def _channels_last_copy(self, source: DeviceArray) -> DeviceArray:

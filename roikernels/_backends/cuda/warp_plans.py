@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from roikernels._backends.cuda import tuning_warp as tuning
-from roikernels._backends.cuda.boxes import BoxList
+from roikernels._backends.cuda.boxes import BoxList, NormaliseParams, numbers_per_box
 from roikernels._backends.cuda.launching import (
     WARP,
     Divisor,
@@ -50,6 +50,10 @@ class PrepareParams(ctypes.Structure):
         ("bounds", ctypes.c_void_p),
         ("extras", BoxExtras),
     )
+
+
+class NormaliseAndPrepareParams(ctypes.Structure):
+    _fields_ = (*PrepareParams._fields_, ("given", NormaliseParams))
 
 
 class ForwardParams(ctypes.Structure):
@@ -114,9 +118,9 @@ class WarpJob(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def plan_prepare(job: WarpJob) -> tuple[Launch, PrepareParams]:
-    operator, params = job.operator, PrepareParams()
-    warp = params.warp
+def plan_warp(job: WarpJob) -> Warp:
+    """The fields that every warp kernel reads, without the pointers."""
+    operator, warp = job.operator, Warp()
     warp.scale = operator.scales[0]
     warp.height, warp.width = job.shape[2:]
     warp.bins_y, warp.bins_x = operator.size
@@ -125,9 +129,20 @@ def plan_prepare(job: WarpJob) -> tuple[Launch, PrepareParams]:
         warp.clockwise = operator.clockwise
     else:
         warp.keep_aspect = operator.keep_aspect
+    return warp
+
+
+@lru_cache(maxsize=1024)
+def plan_prepare(job: WarpJob, boxes: int, on_device: bool) -> Launch:
     threads = tuning.PREPARE_THREADS
-    blocks = ceil_div(job.boxes, threads)
-    return job.launch("warp_prepare", blocks, threads, FRAME_BYTES=FRAME_BYTES), params
+    return job.launch(
+        "warp_prepare",
+        ceil_div(boxes, threads),
+        threads,
+        FRAME_BYTES=FRAME_BYTES,
+        NUMBERS=numbers_per_box(job.operator),
+        ON_DEVICE=int(on_device),
+    )
 
 
 def transposes_map(job: WarpJob) -> bool:
