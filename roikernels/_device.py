@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel and its launch shape."""
+    """A kernel and its launch shape, which on a GPU extends along x only."""
 
     kernel: Kernel
     grid: tuple[int, int, int]

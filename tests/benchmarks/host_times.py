@@ -16,6 +16,7 @@ from unittest.mock import patch
 import numpy as np
 
 from roikernels._backends.cuda import runtime
+from roikernels._ops.replay import history_of
 from tests.benchmarks.workloads import LAYOUTS, ROWS
 from tests.cuda import stub_driver
 
@@ -27,7 +28,7 @@ OPERATORS = {
     "prroi_pool": ROWS["iounet"],
     "prroi_pool_for_boxes": ROWS["tracker"],
 }
-_CALLS_IN_A_ROUND = {"repeated": 50, "out": 50, "new shapes": 10, "host boxes": 5}
+_CALLS_IN_A_ROUND = {"repeated": 50, "out": 50, "not recorded": 10, "host boxes": 5}
 
 
 def _unwritten(array):
@@ -37,10 +38,15 @@ def _unwritten(array):
     return cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(array.nbytes), array.strides)
 
 
+def _forgotten(call):
+    history_of.cache_clear()
+    call()
+
+
 def _situations(data, boxes_on_host, direction):
     call = data.call(direction)
     yield "repeated", call
-    yield "new shapes", partial(call.func.__wrapped__, *call.args, **call.keywords)
+    yield "not recorded", partial(_forgotten, call)
     if direction == "forward":
         result = call()
         yield "out", partial(call, out=getattr(result, "output", result))
@@ -56,12 +62,12 @@ def _calls():
             data = on_host.map(_unwritten)
             for direction in "forward", "backward":
                 for situation, call in _situations(data, on_host.boxes, direction):
-                    call(), call()  # the second is recorded
                     yield (name, direction, situation), call
 
 
 def _seconds(key, call):
     count = _CALLS_IN_A_ROUND[key[2]]
+    call(), call()  # the second is recorded
     return timeit.timeit(call, number=count) / count
 
 

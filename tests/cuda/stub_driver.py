@@ -36,7 +36,7 @@ class Driver:
         self.launches = []  # (Launch, device, stream)
         self.waits = []  # the calls that would have made the host wait for a GPU
         self.faults = []  # an exception cannot pass through CuPy's C code
-        self.expected = None  # the Kernel and parameter type of the launch under way
+        self.expected = None  # the Launch under way, and the type of its parameters
         self.handles = itertools.count(1000)
         self.queues = defaultdict(deque)
         self.allocations, self.functions, self.events, self.graphs = {}, {}, {}, {}
@@ -175,7 +175,8 @@ class Driver:
         self.shared_limits[function] = value
 
     def launchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra):
-        kernel, twin = self.expected
+        planned, twin = self.expected
+        kernel = planned.kernel
         assert self.functions[function] == (kernel.name, self.device)
         assert shared <= self.funcGetAttribute(_MAX_DYNAMIC_SHARED, function), "no opt-in"
         passed = ctypes.string_at(
@@ -185,6 +186,7 @@ class Driver:
             pointer = ctypes.c_size_t.from_buffer_copy(passed, member.offset).value
             assert self.owner_of(pointer) in (None, self.device), f"{member.path} is elsewhere"
         launch = Launch(kernel, (gx, gy, gz), (bx, by, bz), shared)
+        assert launch == planned
         self.launches.append((launch, self.device, stream))
         self.submit(stream, partial(RUNTIME.launch, launch, twin.from_buffer_copy(passed)))
 
@@ -249,7 +251,7 @@ def install(drop_launches=False):
         call, *arguments = real(self, launch, parameters)
 
         def noted(*passed):
-            driver.expected = launch.kernel, type(parameters)  # which the driver cannot know
+            driver.expected = launch, type(parameters)  # which the driver cannot know
             call(*passed)
 
         return noted, *arguments

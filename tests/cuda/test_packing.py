@@ -6,15 +6,28 @@ from roikernels._backends.cuda.packing import packed
 from roikernels._device import Script
 from roikernels._types import UINT8
 
+MB = 1 << 20
 
-@pytest.mark.parametrize(("workspace", "sizes"), [(256, [4608, 8]), (300, [4352, 8, 300])])
-def test_only_a_small_workspace_joins_a_result(workspace, sizes):
-    def layout(size):
-        return (size,), UINT8, (1,)
 
-    pointers = [(None, array, array, 4) for array in range(5)]
-    script = Script(1, [[layout(4000), layout(256)], [layout(8)]], workspace, [], pointers)
-    blocks, moved = packed(script)
+@pytest.mark.parametrize(
+    ("results", "workspace", "sizes", "homes"),
+    [
+        ([[MB - 9, 5]], 0, [MB + 256], [(1, 0), (1, MB)]),
+        ([[MB], [MB]], 0, [MB, MB], [(1, 0), (2, 0)]),
+        ([[MB], [9216], [2048]], 0, [MB, 11264], [(1, 0), (2, 0), (2, 9216)]),
+        ([[9216], [256]], 0, [9216, 256], [(1, 0), (2, 0)]),
+        ([[256], [2048], [2048]], 0, [2304, 2048], [(1, 0), (1, 256), (2, 0)]),
+        ([[MB], [8]], MB // 16, [MB + MB // 16, 256], [(1, 0), (2, 0), (1, MB)]),
+        ([[MB]], MB // 8, [MB, MB // 8], [(1, 0), (2, 0)]),
+        ([], 256, [256], [(1, 0)]),
+    ],
+    ids=["list", "large", "small", "unequal", "grown", "workspace", "large workspace", "out"],
+)
+def test_no_array_holds_on_to_much_more_than_itself(results, workspace, sizes, homes):
+    layouts = [[((size,), UINT8, (1,)) for size in group] for group in results]
+    pointers = [(None, 0, array, 4) for array in range(1 + len(homes))]
+    blocks, script = packed(Script(1, layouts, workspace, [], pointers))
     assert [block.size for block in blocks] == sizes
-    scratch = (1, 4356) if len(sizes) == 2 else (3, 4)
-    assert [p[2:] for p in moved.pointers] == [(0, 4), (1, 4), (1, 4100), (2, 4), scratch]
+    assert [(block, at - 4) for _, _, block, at in script.pointers] == [(0, 0), *homes]
+    placed = [(1 + n, array[0]) for n, block in enumerate(blocks) for array in block.arrays]
+    assert placed == homes[: sum(map(len, results))]

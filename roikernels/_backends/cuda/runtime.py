@@ -40,7 +40,7 @@ class _Function:
 
     def __init__(self, raw: Any, parameter_bytes: int) -> None:
         self.raw = raw
-        self.call = raw.kernel
+        self.call = raw.kernel.linear_launch  # a quarter quicker than calling with a grid
         self.parameter_type = np.dtype([("bytes", np.void, parameter_bytes)])
         self.shared_bytes = 0
 
@@ -187,21 +187,28 @@ class CupyRuntime(Runtime):
             with lock:  # callers share the parameters
                 for words, word, array, offset in pointers:
                     words[word] = addresses[array] + offset
-                for call, grid, threads, arguments, shared_bytes in launches:
-                    call(grid, threads, arguments, shared_bytes, stream)
+                for call, all_threads, arguments, shared_bytes, threads in launches:
+                    call(all_threads, arguments, shared_bytes, threads, stream)
 
         return launch_all
 
     def _prepared(self, launch: Launch, parameters: ctypes.Structure) -> tuple[Any, ...]:
         """CuPy's launcher and its arguments, which follow later changes to `parameters`."""
         kernel, grid, block, shared_bytes = launch
+        assert grid[1:] == block[1:] == (1, 1)
         function = self._functions.get(kernel)
         if function is None:
             loaded = _Function(load_function(kernel), ctypes.sizeof(parameters))
             function = self._functions.setdefault(kernel, loaded)
         if shared_bytes > function.shared_bytes:
             function.allow_shared(shared_bytes)
-        return function.call, grid, block, function.arguments(parameters), shared_bytes
+        return (
+            function.call,
+            grid[0] * block[0],
+            function.arguments(parameters),
+            shared_bytes,
+            block[0],
+        )
 
 
 @cache

@@ -60,7 +60,10 @@ class Playback:
 
     def out_overlaps(self, addresses: list[int]) -> bool:
         out = addresses[self._out_number]
-        return any(low < addresses[number] - out < high for number, low, high in self._clashes)
+        for number, low, high in self._clashes:  # noqa: SIM110 - any() takes three times as long
+            if low < addresses[number] - out < high:
+                return True
+        return False
 
 
 class Recorder(Runtime):
