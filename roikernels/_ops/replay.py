@@ -7,7 +7,7 @@ back. Shapes that never come again pay for no recording.
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -113,13 +113,16 @@ def _describe(values: Sequence[Any], description: list[Any], addresses: list[int
     return True
 
 
+_signature = cache(inspect.signature)
+
+
 def _record(
     function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> "Playback | None":
     from roikernels._backends.cuda.script import NotRecordable, Recorder
 
     on_gpu: list[int] = []
-    boxes = inspect.signature(function).bind(*arguments, **options).arguments.get("boxes")
+    boxes = _signature(function).bind(*arguments, **options).arguments.get("boxes")
     _describe([boxes], [], on_gpu)
     if boxes is not None and not on_gpu:
         return None  # recording would repeat their warnings

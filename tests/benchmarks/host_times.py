@@ -28,7 +28,7 @@ OPERATORS = {
     "prroi_pool": ROWS["iounet"],
     "prroi_pool_for_boxes": ROWS["tracker"],
 }
-_CALLS_IN_A_ROUND = {"repeated": 50, "out": 50, "not recorded": 10, "host boxes": 5}
+RECORDED = "repeated", "repeated with out"  # the situations that the target is for
 
 
 def _unwritten(array):
@@ -46,12 +46,12 @@ def _forgotten(call):
 def _situations(data, boxes_on_host, direction):
     call = data.call(direction)
     yield "repeated", call
-    yield "not recorded", partial(_forgotten, call)
+    yield "first of its kind", partial(_forgotten, call)
     if direction == "forward":
         result = call()
-        yield "out", partial(call, out=getattr(result, "output", result))
+        yield "repeated with out", partial(call, out=getattr(result, "output", result))
     if boxes_on_host is not None:
-        yield "host boxes", replace(data, boxes=boxes_on_host).call(direction)
+        yield "boxes in host memory", replace(data, boxes=boxes_on_host).call(direction)
 
 
 def _calls():
@@ -66,7 +66,7 @@ def _calls():
 
 
 def _seconds(key, call):
-    count = _CALLS_IN_A_ROUND[key[2]]
+    count = 50 if key[2] in RECORDED else 5
     call(), call()  # the second is recorded
     return timeit.timeit(call, number=count) / count
 

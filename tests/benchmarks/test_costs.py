@@ -11,6 +11,7 @@ import pytest
 
 from roikernels._backends import cpu_backend_name
 from tests.benchmarks.cases import HOST_TIME, arrays_of
+from tests.benchmarks.host_times import RECORDED
 from tests.benchmarks.timing import seconds_of
 from tests.benchmarks.workloads import ROWS, Row
 from tests.operators.processes import run_python
@@ -99,8 +100,15 @@ def test_startup_first_call(benchmark, name, tmp_path):
 @pytest.mark.benchmark(group="host time")
 def test_host_time(benchmark):
     pytest.importorskip("cupy")
-    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "100"
+    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "200"
     times = json.loads(benchmark.pedantic(run_python, command, {"seconds": 300}))
-    title = "Host time on the stubbed driver, `{}` {}"
-    figures = [(title.format(*key.split("-")), t, HOST_TIME.value, "s") for key, t in times.items()]
+    figures = [
+        (
+            f"Host time on the stubbed driver, `{name}` {direction}, {situation}",
+            seconds,
+            HOST_TIME.value if situation in RECORDED else None,
+            "s",
+        )
+        for name, direction, situation, seconds in times
+    ]
     record(benchmark, *figures)

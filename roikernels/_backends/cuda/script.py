@@ -1,8 +1,8 @@
 """The allocations and launches of one call, recorded on stand-in arrays and played on real ones."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
@@ -114,7 +114,7 @@ class Recorder(Runtime):
         pointers = []
         for _, parameters in self._launches:
             words = memoryview(parameters).cast("B").cast("Q")
-            for word in (field // words.itemsize for field in _pointer_fields(type(parameters))):
+            for word in [offset // words.itemsize for offset in _pointer_offsets(type(parameters))]:
                 if address := words[word]:
                     array = self._arrays[address >> _ARRAY_BITS]
                     number, start = homes[array]
@@ -163,14 +163,14 @@ def _arrangement(
     return lambda owners: make(gather(owners))
 
 
-def _pointer_fields(kind: Any, start: int = 0) -> Iterator[int]:
+@cache
+def _pointer_offsets(kind: Any) -> list[int]:
     if kind is ctypes.c_void_p:
-        yield start
-    elif issubclass(kind, ctypes.Array):
+        return [0]
+    if issubclass(kind, ctypes.Array):
         item: Any = kind._type_
-        for offset in range(0, ctypes.sizeof(kind), ctypes.sizeof(item)):
-            yield from _pointer_fields(item, start + offset)
-    elif issubclass(kind, ctypes.Structure):
-        for base in kind.__mro__:
-            for name, member in vars(base).get("_fields_", ()):
-                yield from _pointer_fields(member, start + getattr(kind, name).offset)
+        members = [(at, item) for at in range(0, ctypes.sizeof(kind), ctypes.sizeof(item))]
+    else:
+        fields = [field for base in kind.__mro__ for field in vars(base).get("_fields_", ())]
+        members = [(getattr(kind, name).offset, member) for name, member in fields]
+    return [start + offset for start, member in members for offset in _pointer_offsets(member)]
