@@ -42,11 +42,12 @@ _ROLES = _Roles({**dict.fromkeys(_SCALARS, "scalar"), DeviceArray: "view"})
 class _History:
     """What is known of the calls that are alike."""
 
-    __slots__ = ("playback", "successes")
+    __slots__ = ("playback", "succeeded", "was_tried")
 
     def __init__(self) -> None:
         self.playback: Playback | None = None
-        self.successes = 0
+        self.succeeded = False
+        self.was_tried = False  # to be recorded, which some calls cannot be
 
 
 @lru_cache(maxsize=2048)
@@ -62,8 +63,8 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         if not (_describe((*arguments, *options.values()), description, addresses) and addresses):
             return function(*arguments, **options)
         history = history_of(*description)
-        if history.playback is None and history.successes == 1:
-            history.successes += 1  # so that a call that cannot be recorded is tried only once
+        if not history.was_tried and history.succeeded:
+            history.was_tried = True
             history.playback = _record(function, arguments, options)
         if playback := history.playback:
             out: Any = options.get("out")
@@ -72,7 +73,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             if not playback.out_overlaps(addresses):
                 return playback.arrange([*playback.play(addresses), native(out)])
         result = function(*arguments, **options)
-        history.successes += 1
+        history.succeeded = True
         return result
 
     return call

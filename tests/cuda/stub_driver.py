@@ -89,7 +89,7 @@ class Driver:
 
     def owner_of(self, pointer):
         """A device's number, "pinned", or None for other host memory."""
-        for begin, (block, owner) in self.allocations.items():
+        for begin, (block, owner) in self.allocations.copy().items():
             if begin <= pointer < begin + block.size:
                 return owner
         return None

@@ -5,6 +5,7 @@ import pytest
 
 from roikernels._backends.cuda import CudaBackend
 from tests.cuda.seams import emulated
+from tests.cuda.traffic import traffic_of
 from tests.emulator import RUNTIME, on_device
 from tests.operators.arrays import LAYOUTS, assert_same_bits
 
@@ -60,3 +61,11 @@ def test_zero_keeps_to_its_array(start, size):
     with emulated("cramped"):
         CudaBackend(RUNTIME).zero(RUNTIME.wrap(memory[start : start + size], writable=True))
     assert np.flatnonzero(memory == 0).tolist() == list(range(start, start + size))
+
+
+@pytest.mark.parametrize("order", ["dense", "innermost"])
+def test_each_byte_is_read_once_and_written_once(order):
+    source = numbers((2, 64, 8, 16))  # a ragged square repeats its last elements
+    target = LAYOUTS[order](np.empty_like(source, np.float16))
+    ((_, requested),) = traffic_of(lambda: copied(source, target))
+    assert requested == source.nbytes + target.nbytes

@@ -1,7 +1,9 @@
 """A GPU call that is played back gives what a call that is planned afresh does."""
 
 import math
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
@@ -57,6 +59,20 @@ def test_other_values_at_other_addresses(backend, name, layout):
     assert_same_bits(got, want)
     assert [type(item) for item in got] == [type(item) for item in want]
     assert [a.strides for a in leaves(got)] == [a.strides for a in leaves(want)]
+
+
+def test_first_calls_that_overlap_in_time_still_lead_to_a_recording(backend):
+    x, barrier, plan = np.ones((1, 1, 4, 4), np.float32), threading.Barrier(2), Call.__init__
+
+    def plan_together(*arguments):
+        barrier.wait(timeout=60)
+        plan(*arguments)
+
+    with patch.object(Call, "__init__", plan_together), ThreadPoolExecutor(2) as threads:
+        first = list(threads.map(lambda _: run(backend, rk.avg_pool, x, 2), range(2)))
+    run(backend, rk.avg_pool, x, 2)
+    with without_planning():
+        assert_same_bits([run(backend, rk.avg_pool, x, 2)] * 2, first)
 
 
 def test_another_alignment_is_planned_afresh(backend):

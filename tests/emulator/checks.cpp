@@ -88,7 +88,10 @@ inline void check(const void* address, uintptr_t size, Use use, const void* call
   for (unsigned i = 0; i < request->region_count; ++i) {
     const Region& region = request->regions[i];
     if (!within(region.begin, region.end)) continue;
-    if (use == kRead || region.writable) return;
+    if (use == kRead || region.writable) {
+      if (i > 0) request->requested_bytes += size;
+      return;
+    }
     read_only = true;
   }
   const Entry& entry = *request->entry;

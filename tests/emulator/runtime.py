@@ -35,6 +35,7 @@ class _Request(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("reverse", ctypes.c_bool),
         ("flush_subnormals", ctypes.c_bool),
+        ("requested_bytes", ctypes.c_uint64),
         ("fault_offset", ctypes.c_size_t),
         ("fault", ctypes.c_char * 512),
     )
@@ -88,6 +89,7 @@ class EmulatedRuntime(Runtime):
         self.device = device
         self.reverse = False
         self.arch = 90
+        self.traffic = None  # a list, to note each launch and the bytes that its threads request
 
     def wrap(self, array, writable=False):
         """View a NumPy array, in place, as GPU memory."""
@@ -160,6 +162,8 @@ class EmulatedRuntime(Runtime):
             lines = source_lines(kernel, twin, self.arch, offset) if offset else []
             where = "".join(f"\n  at {line}" for line in lines)
             raise KernelError(f"{kernel.name}: {request.fault.decode()}{where}\n{launch}")
+        if self.traffic is not None:
+            self.traffic.append((launch, request.requested_bytes))
 
 
 RUNTIME = EmulatedRuntime()

@@ -24,6 +24,7 @@ struct Request {
   unsigned region_count, shared_bytes;
   uint3 grid, block;
   bool reverse, flush_subnormals;
+  uint64_t requested_bytes;  // by every thread, of the arrays in global memory
   uintptr_t fault_offset;  // of the faulting instruction in the kernel's library, or 0
   char fault[512];
 };

@@ -93,6 +93,13 @@ def test_a_repeated_call_is_played_back_on_the_stream_that_is_current_then(case,
     assert (set(gpu.played), gpu.launches) == ({(1, 91)}, [])
 
 
+def test_an_empty_call_never_needs_cupy(gpu, monkeypatch):
+    x, boxes = BY_NAME["roi_align"].tensors(torch.float32, channels_last=True).values()
+    gpu.enter()
+    monkeypatch.delattr(_memory, "launcher_on_stream")
+    assert [len(rkt.roi_align(x, boxes[:0], 2)) for _ in range(3)] == [0, 0, 0]
+
+
 def test_backward_uses_the_stream_that_is_current_then(gpu):
     tensors = BY_NAME["roi_align"].tensors(torch.float32, channels_last=True)
     gpu.enter()

@@ -16,7 +16,7 @@ _MIDDLE = 1 << (_ARRAY_BITS - 1)  # where it starts, since strides can be negati
 
 
 class NotRecordable(Exception):
-    """The call depends on more than the shapes and places of its arrays."""
+    """The call launches nothing, or depends on more than the shapes and places of its arrays."""
 
 
 class _StandIn(DeviceArray):
@@ -99,6 +99,8 @@ class Recorder(Runtime):
 
     def playback(self, returned: Any, out: DeviceArray | None) -> Playback:
         """The call, given what it returned and the stand-in for any `out`."""
+        if not self._launches:
+            raise NotRecordable  # a player would load CuPy, which an empty call does not need
         inputs = self._arrays[: self._input_count]
         results: list[DeviceArray] = []
         blocks: list[list[DeviceArray]] = []
