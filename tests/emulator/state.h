@@ -25,7 +25,7 @@ struct Request {
   uint3 grid, block;
   bool reverse, flush_subnormals;
   uint64_t requested_bytes;  // by every thread, of the arrays in global memory
-  uintptr_t fault_offset;  // of the faulting instruction in the kernel's library, or 0
+  uintptr_t fault_offset;    // of the faulting instruction in the kernel's library, or 0
   char fault[512];
 };
 
