@@ -48,9 +48,9 @@ class Runtime(ABC):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
-    @abstractmethod
     def player(self, script: "Script") -> Player:
-        """Do beforehand all that can be done to run `script`."""
+        """Do beforehand all that can be done to run `script`, if this runtime runs kernels."""
+        raise NotImplementedError
 
 
 class Script(NamedTuple):

@@ -12,7 +12,6 @@ from roikernels._inputs.dlpack import read_foreign
 from roikernels._types import is_real
 
 
-@cache
 def is_cupy(kind: Any) -> bool:
     return issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ()))
 

@@ -28,7 +28,7 @@ _LONGEST = 128  # a longer list costs more to describe than it could save
 
 
 class _Roles(dict[Any, str]):
-    """What a value of each type is to us. A lookup costs half as much as a cached call."""
+    """What a value of each type is to us. A dict spares every value a function call."""
 
     def __missing__(self, kind: Any) -> str:
         is_sequence = issubclass(kind, list | tuple)
@@ -84,7 +84,7 @@ def _describe(values: Sequence[Any], description: list[Any], addresses: list[int
 
     It gives up, with False, at anything that is neither an option nor an array on the GPU.
     """
-    # Single appends are the quickest way to build it, by a fifth.
+    # Single appends are quicker than extending by a tuple.
     for value in values:
         kind = type(value)
         role = _ROLES[kind]

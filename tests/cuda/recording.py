@@ -26,13 +26,6 @@ class Recorder(Runtime):
     def launch(self, launch, parameters):
         self.launches.append(launch)
 
-    def player(self, script):
-        def play(addresses):
-            self.launches += [launch for launch, _ in script.launches]
-            return [self.empty(*layout) for block in script.results for layout in block]
-
-        return play
-
     def array(self, shape, dtype, channels_last=False):
         dtype = np.dtype(dtype)
         return self.empty(shape, dtype, dense_strides(shape, dtype.itemsize, channels_last))

@@ -117,6 +117,9 @@ def test_counts_in_host_memory_keep_working(backend):
     options = call.arguments | {"boxes": call.boxes[:, 1:], "boxes_per_image": [1, 3]}
     first, *later = [run(backend, rk.prroi_pool, call.x, **options) for _ in range(3)]
     assert_same_bits(later, [first, first])
+    backward = rk.prroi_pool_backward, call.upstream(), call.x
+    first, *later = [run(backend, *backward, **options, wrt="boxes") for _ in range(3)]
+    assert_same_bits(later, [first, first])
 
 
 @pytest.mark.parametrize("wrt", ["boxes", ("boxes", "x"), ("x", "boxes")])

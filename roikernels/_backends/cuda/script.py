@@ -60,7 +60,7 @@ class Playback:
 
     def out_overlaps(self, addresses: list[int]) -> bool:
         out = addresses[self._out_number]
-        for number, low, high in self._clashes:  # noqa: SIM110 - any() takes three times as long
+        for number, low, high in self._clashes:  # noqa: SIM110 - spares a generator
             if low < addresses[number] - out < high:
                 return True
         return False
@@ -93,9 +93,6 @@ class Recorder(Runtime):
 
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         self._launches.append((launch, type(parameters).from_buffer_copy(parameters)))
-
-    def player(self, script: Script) -> NoReturn:
-        raise NotRecordable
 
     def playback(self, returned: Any, out: DeviceArray | None) -> Playback:
         """The call, given what it returned and the stand-in for any `out`."""
@@ -161,7 +158,7 @@ def _arrangement(
     gather = itemgetter(own) if list(returned) == results[own] else gather_each
     if kind is list:
         return gather
-    make = partial(tuple.__new__, kind)  # what a named tuple's _make does, at a third of its cost
+    make = partial(tuple.__new__, kind)  # a named tuple's _make, without its Python frame
     return lambda owners: make(gather(owners))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from roikernels._backends.numba.jit import inline, kernel
-from roikernels._backends.numba.maxima import beats, greater
+from roikernels._backends.numba.maxima import beats
 from roikernels._backends.numba.memory import (
     LINE,
     fetch,
@@ -33,6 +33,7 @@ from roikernels._backends.numba.window_rows import (
     Axes,
     PerAxis,
     Rows,
+    combine,
     item_of,
     taps_on_input,
 )
@@ -46,10 +47,8 @@ _AHEAD = 512  # elements that a long read prefetches
 def _absorb(
     best: Vector, place: Vector, value: Vector, cell: Any, counts: Counts, indices: HostArray | None
 ) -> tuple[Vector, Vector]:
-    if counts is not None:
-        return best + value, place
     if indices is None:
-        return greater(value, best), place
+        return combine(best, value, counts), place
     wins = beats(value, best)
     return where(wins, value, best), where(wins, cell, place)
 
@@ -184,9 +183,9 @@ def whole_volumes(
         start, best = volume * cells, nothing
         for at in range(start, start + whole, lanes):
             prefetch(x, at + _AHEAD)
-            best, _ = _absorb(best, best, load(x, at, nothing), 0, counts, None)
+            best = combine(best, load(x, at, nothing), counts)
         last = where(is_real, fetch(x, start + whole, 1, nothing), nothing)
-        best, _ = _absorb(best, best, last, 0, counts, None)
+        best = combine(best, last, counts)
         best, _ = _merge_lanes(best, best, counts, None)
         if counts is not None:
             best = best / cells

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roikernels._backends.numba.jit import inline, kernel
-from roikernels._backends.numba.maxima import greater
+from roikernels._backends.numba.jit import kernel
 from roikernels._backends.numba.memory import assign, fetch, get, load, load_every, store, workspace
 from roikernels._backends.numba.slabs import clear
 from roikernels._backends.numba.vectors import (
     Lanes,
-    Vector,
     cast,
     fma,
     interleaved,
@@ -28,6 +26,7 @@ from roikernels._backends.numba.window_rows import (
     Axes,
     PerAxis,
     Rows,
+    combine,
     has_tap,
     item_of,
     taps_on_input,
@@ -70,13 +69,6 @@ def in_blocks(
     return plan._replace(rows=rows), scratch
 
 
-@inline
-def _combine(a: Vector, b: Vector, counts: PerAxis | None) -> Vector:
-    if counts is None:
-        return greater(b, a)
-    return a + b
-
-
 @kernel
 def pool(
     first: int,
@@ -117,7 +109,7 @@ def pool(
             for w in range(low, high, lanes):
                 value = fetch(x, get(lines.starts, 0) + w, 1, nothing)
                 for n in range(1, slices * rows):
-                    value = _combine(value, fetch(x, get(lines.starts, n) + w, 1, nothing), counts)
+                    value = combine(value, fetch(x, get(lines.starts, n) + w, 1, nothing), counts)
                 store(lines.data, to + w, where(is_real, value, nothing) if w == whole else value)
         for oh in range(top, bottom):
             to = ((volume * plan.depth + od) * plan.height + oh) * plan.width
@@ -128,7 +120,7 @@ def pool(
                         cells = load_every(lines.data, at, stride, value)
                     else:
                         cells = fetch(lines.data, at, step, value)
-                    value, at = _combine(value, cells, counts) if tap else cells, at + wide.dilation
+                    value, at = combine(value, cells, counts) if tap else cells, at + wide.dilation
                 if counts is not None:
                     down = get(counts[0], od) * get(counts[1], oh)
                     value = value / (load(counts[2], ow, value) * down)

@@ -1,4 +1,4 @@
-"""What the window kernels share: three spatial axes, and rows as items of work."""
+"""What the window kernels share: three spatial axes, rows as items of work, and a reduction."""
 
 import math
 from functools import lru_cache
@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._backends.numba.jit import inline
+from roikernels._backends.numba.maxima import greater
+from roikernels._backends.numba.vectors import Vector
 from roikernels._device import DType, HostArray
 from roikernels._geometry import windows
 from roikernels._operators import WindowAxis
@@ -19,6 +21,14 @@ PerAxis = tuple[HostArray, HostArray, HostArray]
 _ONES = np.ones(16, np.int64)
 _UNIT = WindowAxis(1, 1, 1)
 _ITEM_ELEMENTS = 2**14
+
+
+@inline
+def combine(so_far: Vector, value: Vector, counts: PerAxis | None) -> Vector:
+    """One step of a mean's sum, or without `counts` of a maximum."""
+    if counts is None:
+        return greater(value, so_far)
+    return so_far + value
 
 
 @inline
