@@ -7,7 +7,7 @@ import numpy as np
 
 import roikernels
 from roikernels._geometry.boxes import QUAD, ROTATED, UPRIGHT
-from roikernels._ops.operators import OPERATORS
+from roikernels._ops.operators import ARRAY_OPERATORS, OPERATORS
 
 _TOLERANCE = 1e-4
 
@@ -20,7 +20,7 @@ _BOXES = {
 
 
 def sample_calls() -> dict[str, tuple[list[Any], dict[str, Any], tuple[str, ...]]]:
-    """Each operator's arrays, its options and the gradients that it has."""
+    """Each operator's leading arrays, its other arguments and the gradients that it has."""
     random = np.random.default_rng(0)
     x, coarse, offsets = (
         random.standard_normal(shape, np.float32)
@@ -34,6 +34,9 @@ def sample_calls() -> dict[str, tuple[list[Any], dict[str, Any], tuple[str, ...]
         if "offsets" in operator.inputs:
             arguments.append(offsets)
         calls[name] = arguments, operator.sample, operator.gradients
+    for name, record in ARRAY_OPERATORS.items():
+        named = record.sample(random)
+        calls[name] = [named.pop(record.arrays[0])], named, record.gradients
     return calls
 
 
@@ -53,19 +56,23 @@ def disagreements(place: Callable[[Any], Any]) -> tuple[int, list[str]]:
     """How many operators ran on arrays moved by `place`, and where they differ from NumPy."""
     calls, faults = sample_calls(), []
     for name, (arguments, options, wrt) in calls.items():
-        forward, backward = getattr(roikernels, name), getattr(roikernels, f"{name}_backward")
-        with roikernels.cpu_backend("numpy"):
-            outputs = _leaves(forward(*arguments, **options))
-            gradients = _leaves(backward(outputs[0], *arguments, **options, wrt=wrt))
-        grad_output, *placed = _placed([outputs[0], *arguments], place)
-        for function, got, want in (
-            (name, forward(*placed, **options), outputs),
-            (f"{name}_backward", backward(grad_output, *placed, **options, wrt=wrt), gradients),
-        ):
-            pairs = zip(_leaves(got), want, strict=True)
-            error = np.max(
-                [np.abs(a.astype(float) - b).max() / (1 + abs(b).max()) for a, b in pairs]
-            )
+        directions = {name: options}
+        if wrt:
+            directions[f"{name}_backward"] = {**options, "wrt": wrt}
+        for direction, named in directions.items():
+            function = getattr(roikernels, direction)
+            with roikernels.cpu_backend("numpy"):
+                want = _leaves(function(*arguments, **named))
+            placed = {key: _placed(value, place) for key, value in named.items()}
+            error = _error(_leaves(function(*_placed(arguments, place), **placed)), want)
             if not error <= _TOLERANCE:
-                faults.append(f"{function} is off by {error:.2g}")
+                faults.append(f"{direction} is off by {error:.2g}")
+            arguments = [want[0], *arguments]  # the output serves as its own gradient
     return len(calls), faults
+
+
+def _error(got: list[Any], want: list[Any]) -> Any:
+    pairs = list(zip(got, want, strict=True))
+    if any(a.shape != b.shape for a, b in pairs):
+        return np.inf
+    return np.max([np.abs(a.astype(float) - b).max() / (1 + abs(b).max()) for a, b in pairs])

@@ -6,11 +6,12 @@ from roikernels._ops.multiscale import MULTISCALE_ROI_ALIGN
 from roikernels._ops.perspective import ROI_PERSPECTIVE_TRANSFORM
 from roikernels._ops.prroi import PRROI_POOL
 from roikernels._ops.psroi import DEFORMABLE_PSROI_POOL, PSROI_POOL
+from roikernels._ops.record import ArrayOperator, Record
 from roikernels._ops.roi_pool import ROI_POOL
 from roikernels._ops.rotated import ROI_ALIGN_ROTATED
 from roikernels._ops.sliding import AVG_POOL, MAX_POOL
 
-OPERATORS = {
+OPERATORS = {  # those that pool
     operator.name: operator
     for operator in (
         PSROI_POOL,
@@ -28,3 +29,5 @@ OPERATORS = {
         ADAPTIVE_AVG_POOL,
     )
 }
+ARRAY_OPERATORS: dict[str, ArrayOperator] = {operator.name: operator for operator in ()}
+RECORDS: dict[str, Record] = {**OPERATORS, **ARRAY_OPERATORS}

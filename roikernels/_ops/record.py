@@ -1,7 +1,7 @@
 """What an operator is. The checks, the self-check, the frameworks and the tests all read this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from roikernels._core.device import DType, Shape
@@ -19,7 +19,7 @@ class Extra:
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """One public function and its `_backward`."""
+    """A pooling operator: one public function and its `_backward`."""
 
     name: str
     # The frozen dataclass of its checked options. It states the engine and the kind of box.
@@ -40,3 +40,33 @@ class Operator:
         """None for a window operator."""
         kind: BoxKind | None = self.geometry.boxes
         return kind
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        regions = ("boxes", "image_index", "boxes_per_image", *self.inputs)
+        return ("x", *regions) if self.boxes else ("x",)
+
+    @property
+    def box_kinds(self) -> dict[str, BoxKind]:
+        return {"boxes": self.boxes} if self.boxes else {}
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.maximum
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayOperator:
+    """An operator that pools no map, and so reads its own arguments."""
+
+    name: str
+    arrays: tuple[str, ...]  # those of its arguments. The device of the first decides
+    sample: Callable[[Any], dict[str, Any]]  # a small call's arguments, from a NumPy Generator
+    gradients: tuple[str, ...] = ()  # what `wrt` may name. With none, it has no `_backward`
+    is_linear: bool = False  # in the first array, whose own gradient then needs only its shape
+    # The arrays that come in any form that a pooling operator's boxes can.
+    box_kinds: dict[str, BoxKind] = field(default_factory=dict)
+    results: Any = None  # the named tuple, if there are several
+
+
+Record = Operator | ArrayOperator

@@ -16,13 +16,13 @@ Examples
 
 import typing as _typing
 
-from roikernels._ops.operators import OPERATORS as _OPERATORS
+from roikernels._ops.operators import RECORDS as _RECORDS
 from roikernels._ops.perspective import Rectified as Rectified
 from roikernels.jax._functions import function_of as _function_of
 
-__all__ = ["Rectified", *sorted(_OPERATORS)]
+__all__ = ["Rectified", *sorted(_RECORDS)]
 
-globals().update({name: _function_of(operator) for name, operator in _OPERATORS.items()})
+globals().update({name: _function_of(operator) for name, operator in _RECORDS.items()})
 
 if _typing.TYPE_CHECKING:
 

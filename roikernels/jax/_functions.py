@@ -13,9 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 import roikernels
 from roikernels._inputs import options
 from roikernels._inputs.box_forms import is_set_of_boxes
-from roikernels._ops.operators import OPERATORS
+from roikernels._ops.operators import RECORDS
 from roikernels._ops.outlines import OUTLINES
-from roikernels._ops.record import Operator
+from roikernels._ops.record import Record
 from roikernels.jax import _callbacks
 
 Arrays = dict[str, Any]
@@ -23,21 +23,22 @@ Options = tuple[tuple[str, Any], ...]
 _PADDING = -1
 
 
-def function_of(operator: Operator) -> Callable[..., Any]:
+def function_of(operator: Record) -> Callable[..., Any]:
     twin = inspect.signature(getattr(roikernels, operator.name))
     signature = twin.replace(parameters=[p for p in twin.parameters.values() if p.name != "out"])
-    names = "x", "boxes", "image_index", "boxes_per_image", *operator.inputs
+    names = operator.arrays
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
         arrays = {name: _read(operator, name, given.pop(name)) for name in names if name in given}
         _outlined(operator, arrays, given)  # before equal options of other types share a trace
-        return _pool(operator.name, tuple([(n, _frozen(v, n)) for n, v in given.items()]), arrays)
+        return _run(operator.name, tuple([(n, _frozen(v, n)) for n, v in given.items()]), arrays)
 
     function.__name__ = function.__qualname__ = operator.name
     function.__module__, function.__signature__ = "roikernels.jax", signature  # type: ignore[attr-defined]
     gradients = " and ".join(f"`{name}`" for name in operator.gradients)
-    function.__doc__ = f"`roikernels.{operator.name}` on JAX arrays, differentiable in {gradients}."
+    ending = f"differentiable in {gradients}" if gradients else "with no gradient"
+    function.__doc__ = f"`roikernels.{operator.name}` on JAX arrays, {ending}."
     return function
 
 
@@ -50,28 +51,28 @@ def _outline(array: Any) -> Any:
     return OUTLINES.array(array.shape, np.dtype(array.dtype))
 
 
-def _read(operator: Operator, name: str, value: Any) -> Any:
+def _read(operator: Record, name: str, value: Any) -> Any:
     """A JAX array, or a list of them for a pyramid's maps or for one set of boxes per image."""
     if value is None:
         return None
-    if isinstance(value, (list, tuple)) and name in ("x", "boxes"):
-        if name == "x" and not operator.pyramid:
+    if isinstance(value, (list, tuple)) and (name == "x" or name in operator.box_kinds):
+        if name == "x" and not getattr(operator, "pyramid", False):
             raise TypeError(f"x must be an array, got {type(value).__name__}")
-        kind = operator.geometry.boxes
-        if name == "x" or (value and is_set_of_boxes(_outline(jnp.asarray(value[0])), kind)):
+        kind = operator.box_kinds.get(name)
+        if not kind or (value and is_set_of_boxes(_outline(jnp.asarray(value[0])), kind)):
             return [jnp.asarray(part) for part in value]
     return jnp.asarray(value)
 
 
-def _outlined(operator: Operator, arrays: Arrays, given: dict[str, Any]) -> Any:
+def _outlined(operator: Record, arrays: Arrays, given: dict[str, Any]) -> Any:
     """Check a call, and return the outlines of its results."""
     function = getattr(roikernels, operator.name).__wrapped__
     return function(**jax.tree.map(_outline, arrays), **given)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _pool(name: str, given: Options, arrays: Arrays) -> Any:
-    operator = OPERATORS[name]
+def _run(name: str, given: Options, arrays: Arrays) -> Any:
+    operator = RECORDS[name]
     outlines, structure = jax.tree.flatten(_outlined(operator, arrays, dict(given)))
     arrays, is_padding = _without_padding(operator, arrays)
     results = _differentiable(operator, dict(given), outlines)(arrays)
@@ -84,11 +85,12 @@ def _where_not(is_padding: Any, array: Any, other: Any) -> Any:
     return jnp.where(is_padding.reshape(-1, *[1] * (array.ndim - 1)), other, array)
 
 
-def _without_padding(operator: Operator, arrays: Arrays) -> tuple[Arrays, Any]:
+def _without_padding(operator: Record, arrays: Arrays) -> tuple[Arrays, Any]:
     """Put a harmless box in place of each that is padding, and say which those are."""
-    kind, boxes, image = operator.boxes, arrays.get("boxes"), arrays.get("image_index")
-    if kind is None or boxes is None or isinstance(boxes, list) or not boxes.size:
+    role = next((name for name in operator.box_kinds if arrays.get(name) is not None), None)
+    if role is None or isinstance(arrays[role], list) or not arrays[role].size:
         return arrays, None
+    kind, boxes, image = operator.box_kinds[role], arrays[role], arrays.get("image_index")
     unit = np.array(kind.unit)
     if image is None:
         if boxes.shape[1:] != (kind.numbers + 1,):
@@ -98,21 +100,23 @@ def _without_padding(operator: Operator, arrays: Arrays) -> tuple[Arrays, Any]:
         image.dtype, jnp.signedinteger
     ):
         return arrays, None
-    is_padding, others = image == _PADDING, {"boxes": unit.reshape(boxes.shape[1:])}
+    is_padding, others = image == _PADDING, {role: unit.reshape(boxes.shape[1:])}
     replaced = {
         name: _where_not(is_padding, array, jnp.asarray(others.get(name, 0), array.dtype))
         for name, array in arrays.items()
-        if name != "x" and array is not None
+        if name != operator.arrays[0] and array is not None
     }
     return {**arrays, **replaced}, is_padding
 
 
-def _differentiable(operator: Operator, given: dict[str, Any], outlines: list[Any]) -> Any:
-    forward, backward = (getattr(roikernels, operator.name + end) for end in ("", "_backward"))
+def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]) -> Any:
+    forward, first = getattr(roikernels, operator.name), operator.arrays[0]
+    has_out = "out" in inspect.signature(forward).parameters
     backward_given = {name: value for name, value in given.items() if name != "return_indices"}
 
     def write(out: Any, arrays: Arrays) -> Any:
-        return forward(**arrays, **given, out=out if out.dtype == outlines[0].dtype else None)
+        is_usable = has_out and out.dtype == outlines[0].dtype
+        return forward(**arrays, **given, **({"out": out} if is_usable else {}))
 
     @jax.custom_vjp
     def pool(arrays: Arrays) -> list[Any]:
@@ -123,7 +127,11 @@ def _differentiable(operator: Operator, given: dict[str, Any], outlines: list[An
     def save(primals: Arrays) -> tuple[list[Any], Any]:
         arrays = jax.tree.map(lambda primal: primal.value, primals)
         wrt = [n for n, own in primals.items() if any(p.perturbed for p in jax.tree.leaves(own))]
-        if "boxes" in wrt and "boxes" not in operator.gradients:
+        if wrt and not operator.gradients and outlines[0].dtype.kind not in "iu":
+            raise NotImplementedError(
+                f"{operator.name} has no gradient: pass {wrt[0]} through jax.lax.stop_gradient"
+            )
+        if "boxes" in wrt and operator.gradients and "boxes" not in operator.gradients:
             raise NotImplementedError(
                 f"{operator.name} has no gradient for its boxes: pass them through "
                 "jax.lax.stop_gradient, or use prroi_pool, roi_align or multiscale_roi_align"
@@ -137,9 +145,10 @@ def _differentiable(operator: Operator, given: dict[str, Any], outlines: list[An
             return (gradients,)
         wrt, inputs, shapes = tuple(wanted), dict(arrays), {}
         likes, structure = jax.tree.flatten(tuple([arrays[name] for name in wrt]))
-        if wrt == ("x",) and not operator.maximum:  # so that the features need not be kept
-            x = inputs.pop("x")
-            shapes["x"] = [level.shape for level in x] if operator.pyramid else x.shape
+        if wrt == (first,) and operator.is_linear:  # so that the features need not be kept
+            x = inputs.pop(first)
+            shapes[first] = [level.shape for level in x] if isinstance(x, list) else x.shape
+        backward = getattr(roikernels, f"{operator.name}_backward")
 
         def spread(_: Any, pair: tuple[Any, Arrays]) -> Any:
             return backward(pair[0], **pair[1], **shapes, **backward_given, wrt=wrt)

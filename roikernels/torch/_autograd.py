@@ -16,7 +16,8 @@ from roikernels._ops.operators import OPERATORS
 from roikernels._ops.record import Operator
 from roikernels.torch import _kernels, _shapes
 from roikernels.torch._arguments import Arguments
-from roikernels.torch._library import Direction, Op
+from roikernels.torch._library import Direction
+from roikernels.torch._pooling_op import PoolingOp
 
 Gradients = dict[str, Any]
 
@@ -30,15 +31,19 @@ class Ops:
         x, grad = [f"{maps} x"], ["Tensor grad_output"]
         drop_in = [] if shared.is_window else ["bool quiet", "bool contiguous"]
         results = f"(Tensor{', Tensor' * len(operator.extras)})" if operator.extras else "Tensor"
-        self.forward: Op = Op(shared, "forward", _FORWARD, x, drop_in, results)
+        self.forward: PoolingOp = PoolingOp(shared, "forward", _FORWARD, x, drop_in, results)
         if operator.maximum:
-            self.with_argmax = Op(shared, "with_argmax", _ARGMAX, x, drop_in, "(Tensor, Tensor)")
+            self.with_argmax = PoolingOp(
+                shared, "with_argmax", _ARGMAX, x, drop_in, "(Tensor, Tensor)"
+            )
             self.forward.recorded_as = self.with_argmax
         layout = ["SymInt[] x_shapes", "bool channels_last"]  # each map's (N, C, *spatial)
         argmax = ["Tensor argmax"] * operator.maximum
-        self.grad_x = Op(shared, "grad_x", _GRAD_X, grad + argmax, layout, maps)
+        self.grad_x = PoolingOp(shared, "grad_x", _GRAD_X, grad + argmax, layout, maps)
         for name in operator.gradients[1:]:
-            self.grad_regions = Op(shared, f"grad_{name}", _GRAD_REGIONS, grad + x, [], "Tensor")
+            self.grad_regions = PoolingOp(
+                shared, f"grad_{name}", _GRAD_REGIONS, grad + x, [], "Tensor"
+            )
 
 
 def refuse_gradient(operator: Operator, name: str) -> None:

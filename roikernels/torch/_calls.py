@@ -37,13 +37,13 @@ def pool(
     if not is_traced:  # or else the op checks the options, whose symbols must stay free here
         op.shared.describe(given, 2, x, inputs)
     axis = options.channel_axis(traced(channel_axis, "channel_axis") if is_traced else channel_axis)
-    x = _read_pyramid(x) if operator.pyramid else _require_tensor(x, "x")
-    regions = _read_boxes(boxes, operator.geometry.boxes.as_points)
+    x = _read_pyramid(x) if operator.pyramid else require_tensor(x, "x")
+    regions = read_boxes(boxes, operator.geometry.boxes.as_points)
     for value, role in zip((image_index, boxes_per_image, *inputs), op.arrays[3:], strict=True):
         if value is not None and role in operator.gradients:
-            value = _to_tensor(_require_tensor(value, role), role)
+            value = to_tensor(require_tensor(value, role), role)
         elif value is not None:
-            value = _to_tensor(value, role)
+            value = to_tensor(value, role)
             value = value.detach() if value.requires_grad else value
         regions.append(value)
     run = runner(op, x[0] if operator.pyramid else x, is_traced)
@@ -58,7 +58,7 @@ def pool_windows(
     """Run a window operator."""
     ops, is_traced = OPS[name], torch.compiler.is_compiling()
     axis = options.channel_axis(traced(channel_axis, "channel_axis") if is_traced else channel_axis)
-    check_rank(tuple(_require_tensor(x, "x").shape), "x", axis, WINDOW_RANKS)
+    check_rank(tuple(require_tensor(x, "x").shape), "x", axis, WINDOW_RANKS)
     rank = x.dim() - 2
     if not is_traced:
         ops.shared.describe(given, rank, x, ())
@@ -66,7 +66,7 @@ def pool_windows(
     return runner(op, x, is_traced)(x, *ops.shared.plain(given, rank, is_traced), axis)
 
 
-def _require_tensor(value: Any, name: str) -> Tensor:
+def require_tensor(value: Any, name: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(value).__name__}. "
@@ -86,31 +86,31 @@ def bare(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if is_label else tensor
 
 
-def _to_tensor(value: Any, name: str) -> Tensor:
+def to_tensor(value: Any, name: str) -> Tensor:
     """A tensor where it is, and nested lists or another array in host memory on the CPU."""
     if isinstance(value, Tensor):
-        return bare(_require_tensor(value, name))
+        return bare(require_tensor(value, name))
     if torch.compiler.is_compiling():
         if isinstance(value, np.ndarray):
             return torch.as_tensor(value, dtype=torch.float64, device="cpu")
         return torch.tensor(value, dtype=torch.float64, device="cpu")  # which keeps symbols free
     host = read_array(value, name)
     if not isinstance(host, np.ndarray):
-        return _require_tensor(value, name)
+        return require_tensor(value, name)
     return torch.from_numpy(host.astype(np.int64 if host.dtype.kind == "i" else np.float64, "C"))
 
 
-def _read_boxes(boxes: Any, as_points: Any) -> list[Any]:
+def read_boxes(boxes: Any, as_points: Any) -> list[Any]:
     """The arguments `boxes` and `box_sets`."""
     is_list = isinstance(boxes, (list, tuple)) and len(boxes) > 0
     if not is_list or isinstance(boxes[0], (int, float, np.generic)):
-        return [_to_tensor(boxes, "boxes"), []]
-    first = _to_tensor(boxes[0], "boxes[0]")
+        return [to_tensor(boxes, "boxes"), []]
+    first = to_tensor(boxes[0], "boxes[0]")
     is_one_box = first.dim() == 2 and as_points and first.shape[1] == as_points[1]
     is_per_image = (first.dim() > 1 and not is_one_box) or 0 in first.shape
     if not is_per_image and not any(isinstance(row, Tensor) for row in boxes):
-        return [_to_tensor(boxes, "boxes"), []]
-    parts = [first, *[_to_tensor(boxes[i], f"boxes[{i}]") for i in range(1, len(boxes))]]
+        return [to_tensor(boxes, "boxes"), []]
+    parts = [first, *[to_tensor(boxes[i], f"boxes[{i}]") for i in range(1, len(boxes))]]
     if is_per_image:
         return [None, parts]
     if any(row.shape != first.shape for row in parts):
@@ -121,7 +121,7 @@ def _read_boxes(boxes: Any, as_points: Any) -> list[Any]:
 def _read_pyramid(x: Any) -> list[Tensor]:
     if not isinstance(x, (list, tuple)) or not x:
         raise TypeError(f"x must be a list of maps, finest first, got {type(x).__name__}")
-    maps = [_require_tensor(level, f"x[{number}]") for number, level in enumerate(x)]
+    maps = [require_tensor(level, f"x[{number}]") for number, level in enumerate(x)]
     maps[1:] = [level if type(level) is Tensor else bare(level) for level in maps[1:]]
     is_autocast = torch.is_autocast_enabled("cuda" if maps[0].is_cuda else "cpu")
     return of_one_type(maps) if is_autocast else maps

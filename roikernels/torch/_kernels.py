@@ -14,28 +14,28 @@ from roikernels._inputs.features import Outline, read_features
 from roikernels._ops import roi_forward, window_call
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import RoiCall
-from roikernels.torch._library import Op
 from roikernels.torch._memory import as_tensor, view
+from roikernels.torch._pooling_op import PoolingOp
 
 # The operator, its geometry, `channel_axis`, and the name and array of each region after the boxes.
 # It is flat and leaves out absent regions, since `replayed` looks at every item of every call.
 Setup = list[Any]
 
 
-def forward(op: Op, arguments: Sequence[Any], with_argmax: bool = False) -> list[Tensor]:
+def forward(op: PoolingOp, arguments: Sequence[Any], with_argmax: bool = False) -> list[Tensor]:
     x, drop_in = _view(arguments[0], "x"), arguments[op.options.stop + 1 :]
     results = _forward(x, *_read_regions(op, arguments), with_argmax, *drop_in)
     return [as_tensor(result) for result in results]
 
 
-def grad_x(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+def grad_x(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
     grad = view(arguments[0], "grad_output")
     argmax = view(arguments[1], "indices") if op.operator.maximum else None
     results = _grad_x(grad, *_read_regions(op, arguments), argmax, *arguments[-2:])
     return [as_tensor(result) for result in results]
 
 
-def grad_regions(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+def grad_regions(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
     """The gradient of the offsets, or of all boxes as one tensor."""
     grad, x = view(arguments[0], "grad_output"), _view(arguments[1], "x")
     return [as_tensor(_grad_regions(grad, x, *_read_regions(op, arguments)))]
@@ -45,7 +45,7 @@ def _view(value: Any, name: str) -> Any:
     return [view(part, name) for part in value] if type(value) is list else view(value, name)
 
 
-def _read_regions(op: Op, arguments: Sequence[Any]) -> tuple[Any, Setup]:
+def _read_regions(op: PoolingOp, arguments: Sequence[Any]) -> tuple[Any, Setup]:
     """The boxes, whose number `replayed` glances at, and all else that the directions share."""
     setup = [op.operator, op.geometry(arguments), arguments[op.options.stop]]
     if op.shared.is_window:

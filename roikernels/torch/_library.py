@@ -1,8 +1,7 @@
 """Registers an op with PyTorch, and lets autograd and `torch.func` record its calls.
 
-An op takes its data, the operator's regions and options, `channel_axis`, and then options of its
-own. `register_autograd` cannot serve: it gives forward mode a derivative of 0, and `torch.func`
-refuses it.
+`register_autograd` cannot serve: it gives forward mode a derivative of 0, and `torch.func` refuses
+it.
 """
 
 import sys
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from roikernels.torch._arguments import Arguments, names_of
+from roikernels.torch._arguments import names_of
 
 LIBRARY: Any = torch.library.Library("roikernels", "DEF")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # results follow the strides
@@ -35,67 +34,48 @@ class Direction(NamedTuple):
 
 
 class Op:
-    """One direction of one operator. `data` and `own` are declarations, as in a schema."""
+    """One direction of one operator. `arrays` and `options` are declarations, as in a schema."""
 
     def __init__(
         self,
-        shared: Arguments,
+        operator: Any,
         suffix: str,
         direction: Direction,
-        data: list[str],
-        own: list[str],
+        arrays: list[str],
+        options: list[str],
         returns: str,
+        can_upload: bool = False,  # an array can be in host memory while the first is on a GPU
     ) -> None:
-        self.shared, self.operator, self.direction = shared, shared.operator, direction
+        self.operator, self.direction = operator, direction
         self.pack = _PACKINGS.get(returns, tuple)
         self.result_count = returns.count("Tensor")
         # Gives the results on a device that has no kernels of ours, and else None.
         self.detour: Callable[[Sequence[Any]], Any] = lambda arguments: None
         self.recorded_as = self  # or an op with the same arguments, whose first result is ours
-        arrays = [*data, *shared.regions]
-        declarations = [*arrays, *shared.options, "int channel_axis", *own]
-        self.names, self.arrays = names_of(declarations), names_of(arrays)
-        self.regions = slice(len(data), len(arrays))
-        self.options = slice(len(arrays), len(arrays) + len(shared.options))
+        self.names, self.arrays = names_of(arrays + options), names_of(arrays)
 
-        name, parameters = f"{self.operator.name}_{suffix}", ", ".join(declarations)
-        self.overload = self._define(name, "default", f"({parameters}) -> {returns}")
+        self.name, parameters = f"{operator.name}_{suffix}", ", ".join(arrays + options)
+        self.overload = self._define("default", f"({parameters}) -> {returns}")
         self._dispatch, self.overloads = self.overload.op, [self.overload]
-        if not shared.regions:
+        if not can_upload:
             return
         # For `jacobian(vectorize=True)` PyTorch loops over the batch, unless an op has a Tensor[].
-        # So the second overload declares its sets otherwise, and takes those calls too.
-        parameters = parameters.replace("[] box_sets", "?[] box_sets")
-        schema = f".uploading({parameters}) -> {returns}"
-        self._uploading = self._define(name, "uploading", schema, torch.Tag.cudagraph_unsafe)
-        self.overloads.append(self._uploading)
+        # So the second overload declares its sets otherwise, and can take those calls too.
+        self.parameters = parameters.replace("[] box_sets", "?[] box_sets")
+        schema = f".uploading({self.parameters}) -> {returns}"
+        self.uploading = self._define("uploading", schema, torch.Tag.cudagraph_unsafe)
+        self.overloads.append(self.uploading)
         torch.library.register_torch_dispatch(
             self.overload, FunctionalTensorMode, self._trace, lib=LIBRARY
         )
-        batched = self._refuse_batch if "Tensor[] x" in data else self._uploading
-        if returns == "Tensor[]":
-            LIBRARY.define(f"{name}_of_level({parameters}, int level) -> Tensor")
-            LIBRARY.impl(f"{name}_of_level", self._one_level, "CompositeImplicitAutograd")
-            batched = self._level_by_level
-        LIBRARY.impl(name, batched, "Batched")
 
-    def _define(self, name: str, overload_name: str, schema: str, *tags: Any) -> Any:
-        LIBRARY.define(name + schema, tags=(*_TAGS, *tags))
-        overload = getattr(getattr(torch.ops.roikernels, name), overload_name)
+    def _define(self, overload_name: str, schema: str, *tags: Any) -> Any:
+        LIBRARY.define(self.name + schema, tags=(*_TAGS, *tags))
+        overload = getattr(getattr(torch.ops.roikernels, self.name), overload_name)
         LIBRARY.impl(overload, _untraced(self), "CompositeExplicitAutograd")
         LIBRARY.impl(overload, self._autograd, "Autograd")
         torch.library.register_fake(overload, self._fake, lib=LIBRARY)
         return overload
-
-    def geometry(self, arguments: Sequence[Any]) -> Any:
-        shared, regions = self.shared, self.regions
-        plain = [tuple(v) if type(v) is list else v for v in arguments[self.options]]
-        if shared.is_window:
-            return shared.geometry(arguments[0].dim() - 2, 1, False, *plain)
-        if not self.operator.pyramid:
-            return shared.geometry(2, 1, False, *plain)
-        maps = len(arguments[regions.start - 1]) if "x" in self.arrays else len(arguments[-2]) // 4
-        return shared.geometry(2, maps, arguments[regions.stop - 1] is not None, *plain)
 
     def _fake(self, *arguments: Any) -> Any:
         return self.pack(self.direction.shapes(self, arguments))
@@ -105,23 +85,10 @@ class Op:
 
         Inductor judges an op by its tags and its first tensor's device, and would capture it.
         """
-        tensors, _ = _flatten(arguments[: self.regions.stop])
+        tensors, _ = _flatten(arguments[: len(self.arrays)])
         if not tensors[0].is_cpu and any(tensor.is_cpu for tensor in tensors):
-            op = self._uploading
+            op = self.uploading
         return mode.__torch_dispatch__(op, types, arguments, keywords)
-
-    def _one_level(self, *arguments: Any) -> Any:
-        return self.overload(*arguments[:-1])[arguments[-1]]
-
-    def _level_by_level(self, *arguments: Any) -> list[Tensor]:
-        one_level = getattr(torch.ops.roikernels, f"{self.operator.name}_grad_x_of_level")
-        return [one_level(*arguments, level) for level in range(len(arguments[-2]) // 4)]
-
-    def _refuse_batch(self, *arguments: Any) -> None:
-        raise NotImplementedError(
-            f"{self.operator.name} has only the first derivative of x with vectorize=True or "
-            "is_grads_batched: leave that out, or use torch.func.jacrev"
-        )
 
     def _autograd(self, *arguments: Any) -> Any:
         if is_transformed():
@@ -134,7 +101,7 @@ class Op:
 
     def record(self, *arguments: Any) -> Any:
         """Run the op under autograd. Eager calls come straight here, where `torch.func` works."""
-        count = self.regions.stop
+        count = len(self.arrays)
         tensors, slots = _flatten(arguments[:count])
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
         if is_transformed():
@@ -189,12 +156,12 @@ class Node:
 
     __slots__ = ("op", "others", "slots")
 
-    def __init__(self, op: Op, slots: list[Any], others: tuple[Any, ...]) -> None:
+    def __init__(self, op: Any, slots: list[Any], others: tuple[Any, ...]) -> None:
         self.op, self.slots, self.others = op, slots, others
 
     @property
     def options(self) -> tuple[Any, ...]:
-        """Those that every direction takes. The last is `channel_axis`."""
+        """Those that every direction of a pooling operator takes. The last is `channel_axis`."""
         return self.others[: len(self.op.shared.options) + 1]
 
     def group(self, flat: Sequence[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,13 @@ from roikernels.torch._autograd import OPS, refuse_gradient
 from roikernels.torch._library import Op, is_jit_tracing, is_transformed
 from roikernels.torch._memory import numpy_type, view
 from roikernels.torch._plain.compose import compose, geometry_of
+from roikernels.torch._pooling_op import PoolingOp
 
 # ROCm's devices are called "cuda" too.
 _SERVED = {"cpu", "meta"} if torch.version.hip else {"cpu", "meta", "cuda"}
-_FORWARD_OPS = [op for each in OPS.values() for op in {each.forward, each.forward.recorded_as}]
+# Each forward op's composition, which takes its arguments and `for_onnx`, and what stands in for it
+# on a device that is not served.
+_STAND_INS: dict[Op, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _UNKNOWN_SIZE = 2  # stands in for one that depends on the data
 
 
@@ -43,7 +46,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     >>> "roikernels" in program.run_decompositions(rkt.decompositions()).graph_module.code
     False
     """
-    return {overload: partial(_composed, op) for op in _FORWARD_OPS for overload in op.overloads}
+    return {overload: pair[0] for op, pair in _STAND_INS.items() for overload in op.overloads}
+
+
+def register(op: Op, composed: Callable[..., Any], elsewhere: Callable[..., Any]) -> None:
+    """Compiled, exported and scripted programs call the op itself, so that takes the detour too."""
+    _STAND_INS[op] = composed, elsewhere
+    op.detour = lambda arguments: None if _is_served(arguments) else elsewhere(*arguments)
 
 
 def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
@@ -52,11 +61,11 @@ def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
         from roikernels.torch._exporting import is_in_onnx_export
     is_traced = is_compiling or is_jit_tracing()
     if is_traced and (is_in_onnx_export if is_compiling else torch.onnx.is_in_onnx_export)():
-        return partial(_composed, op, for_onnx=True)
+        return partial(_STAND_INS[op][0], for_onnx=True)
     if is_traced:
         overload: Callable[..., Any] = op.overload
         return overload
-    return op.record if x.device.type in _SERVED else partial(_on_another_device, op)
+    return op.record if x.device.type in _SERVED else _STAND_INS[op][1]
 
 
 def _example(size: Any) -> int:
@@ -66,20 +75,33 @@ def _example(size: Any) -> int:
     return int(size)
 
 
-def _outline(value: Any, name: str, has_values: bool) -> Any:
-    """Regions in host memory keep any values, which are checked."""
+def outline(value: Any, name: str, has_values: bool = False) -> Any:
+    """With `has_values`, regions in host memory keep them, to be checked."""
     if isinstance(value, (list, tuple)):
-        return [_outline(part, name, has_values) for part in value]
+        return [outline(part, name, has_values) for part in value]
     if value is None or (has_values and value.is_cpu and name not in ("x", "offsets")):
         return None if value is None else view(value, name)
     return OUTLINES.array(tuple(map(_example, value.shape)), numpy_type(value.dtype, name))
 
 
-def _composed(op: Op, *arguments: Any, for_onnx: bool = False, has_values: bool = False) -> Any:
+def quiet_tracer() -> AbstractContextManager[Any]:
+    """For reading sizes only to check them, which the tracer would warn of."""
+    return warnings.catch_warnings(action="ignore") if is_jit_tracing() else nullcontext()
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_autocast else nullcontext()
+
+
+def _composed(
+    op: PoolingOp, *arguments: Any, for_onnx: bool = False, has_values: bool = False
+) -> Any:
     """With the errors that our kernels have."""
     named, geometry = dict(zip(op.names, arguments, strict=True)), geometry_of(op, arguments)
-    with warnings.catch_warnings(action="ignore") if is_jit_tracing() else nullcontext():
-        x, *arrays = [_outline(named[name], name, has_values) for name in op.arrays]
+    with quiet_tracer():
+        x, *arrays = [outline(named[name], name, has_values) for name in op.arrays]
     if op.shared.is_window:
         window_call.pool(op.operator, geometry, x, named["channel_axis"], None)
     else:
@@ -87,9 +109,7 @@ def _composed(op: Op, *arguments: Any, for_onnx: bool = False, has_values: bool 
         given = dict(zip(op.arrays[3:], others, strict=True))
         regions = Regions(box_sets or boxes, **given, quiet=named["quiet"])
         RoiCall(op.operator, geometry, x, regions, named["channel_axis"])
-    device = _first_map(arguments).device.type
-    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
+    with without_autocast(_first_map(arguments)):
         return compose(op, geometry, named, for_onnx)
 
 
@@ -98,7 +118,7 @@ def _first_map(arguments: Sequence[Any]) -> Tensor:
     return x
 
 
-def _on_another_device(op: Op, *arguments: Any) -> Any:
+def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
     """With the memory order and the gradients that our kernels have."""
     named = dict(zip(op.names, arguments, strict=True))
     boxes = [] if op.shared.is_window else named["box_sets"] or [named["boxes"]]
@@ -116,10 +136,10 @@ def _on_another_device(op: Op, *arguments: Any) -> Any:
     return op.pack(ordered)
 
 
-def _detour(op: Op, arguments: Sequence[Any]) -> Any:
-    is_served = _first_map(arguments).device.type in _SERVED
-    return None if is_served else _on_another_device(op, *arguments)
+def _is_served(arguments: Sequence[Any]) -> bool:
+    return _first_map(arguments).device.type in _SERVED
 
 
-for _op in _FORWARD_OPS:  # compiled, exported and scripted programs call the ops themselves
-    _op.detour = partial(_detour, _op)
+for _ops in OPS.values():
+    for _op in {_ops.forward, _ops.forward.recorded_as}:
+        register(_op, partial(_composed, _op), partial(_on_another_device, _op))

@@ -13,8 +13,8 @@ from roikernels._core.device import Shape
 from roikernels._core.layout import as_given, channels_to_back, channels_to_front, has_channels_last
 from roikernels._core.types import mean_type, sum_type
 from roikernels._inputs.features import MAP_RANKS, check_rank
-from roikernels.torch._library import Op
 from roikernels.torch._memory import numpy_type, torch_type
+from roikernels.torch._pooling_op import PoolingOp
 
 _STAND_IN = 2  # for a symbol while the options are checked; every size may have this value
 
@@ -55,7 +55,7 @@ def _box_sets(named: dict[str, Any]) -> list[Tensor]:
     return named["box_sets"] or [named["boxes"]]
 
 
-def _pooled_shape(op: Op, named: dict[str, Any], shape: Shape) -> Shape:
+def _pooled_shape(op: PoolingOp, named: dict[str, Any], shape: Shape) -> Shape:
     arguments = list(named.values())
     given = arguments[op.options]
     symbols = [n for v in given if type(v) is list for n in v if isinstance(n, torch.SymInt)]
@@ -75,7 +75,7 @@ def _pooled_shape(op: Op, named: dict[str, Any], shape: Shape) -> Shape:
     return (count, shape[1] // (groups[0] * groups[1]), *named["output_size"])
 
 
-def forward(op: Op, arguments: Sequence[Any], with_argmax: bool = False) -> list[Tensor]:
+def forward(op: PoolingOp, arguments: Sequence[Any], with_argmax: bool = False) -> list[Tensor]:
     named, operator = dict(zip(op.names, arguments, strict=True)), op.operator
     first, axis = named["x"][0] if operator.pyramid else named["x"], named["channel_axis"]
     if operator.boxes:
@@ -95,7 +95,7 @@ def forward(op: Op, arguments: Sequence[Any], with_argmax: bool = False) -> list
     return results
 
 
-def grad_x(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+def grad_x(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
     grad, rank, (axis, shapes, channels_last) = arguments[0], arguments[0].dim(), arguments[-3:]
     return [
         _empty(grad, tuple(shapes[start : start + rank]), grad.dtype, channels_last, axis)
@@ -103,7 +103,7 @@ def grad_x(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-def grad_regions(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+def grad_regions(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
     named, name = dict(zip(op.names, arguments, strict=True)), op.operator.gradients[1]
     grad, x = named["grad_output"], named["x"][0] if op.operator.pyramid else named["x"]
     first = _box_sets(named)[0] if name == "boxes" else named[name]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import roikernels as rk
+from tests.benchmarks.rows import ARRAY_ROWS
 from tests.benchmarks.workloads import LAYOUTS, ROWS, as_list
 
 
@@ -58,6 +59,9 @@ GPU_TARGETS = {
     "rotated": _both(3, 3),
     **{name: _both(_WINDOW, _WINDOW) for name, row in ROWS.items() if not row.boxes},
 }
+_ANY = "-"  # the layout of a row that has only one
+CPU_TARGETS |= {name: {_ANY: r.cpu_targets} for name, r in ARRAY_ROWS.items() if r.cpu_targets}
+GPU_TARGETS |= {name: {_ANY: r.gpu_targets} for name, r in ARRAY_ROWS.items() if r.gpu_targets}
 _NUMPY_MATCHES_PEERS = ("iounet", "fpn_box", "fpn_mask", "one_level")
 
 
@@ -68,11 +72,11 @@ class Case(NamedTuple):
     dtype: str = "float32"
 
     def __str__(self):
-        return "-".join(self)
+        return "-".join(part for part in self if part != _ANY)
 
     @property
     def row(self):
-        return ROWS[self.name]
+        return ROWS.get(self.name) or ARRAY_ROWS[self.name]
 
     @property
     def direction(self):
@@ -80,9 +84,8 @@ class Case(NamedTuple):
 
     @lru_cache(maxsize=1)  # noqa: B019 - the contenders of a case run one after another
     def data(self, shrunk=False, thin=False):
-        """A thin row keeps its maps and boxes, and has at most 16 output channels."""
         row = self.row.shrunk() if shrunk else self.row
-        row = row.with_channels(min(row.output_shape[1], 16)) if thin else row
+        row = row.thinned() if thin else row
         return row.data(self.layout, self.dtype, piled=self.variant.endswith("piled"))
 
     def target(self, targets):
@@ -95,6 +98,8 @@ class Case(NamedTuple):
 
     def least_bytes(self):
         """Each input read once and each output written once. Only sampled pixels are read."""
+        if self.name in ARRAY_ROWS:
+            return self.row.bytes_moved(self.variant, self.dtype)
         row, size = self.row, np.dtype(self.dtype).itemsize
         maps = [math.prod(shape) * (1 if row.dtype else size) for shape in row.shapes]
         sampled = np.dot(maps, _sampled_shares(self.name, self.variant.endswith("piled")))
@@ -109,6 +114,8 @@ class Case(NamedTuple):
     def scratch_bound(self):
         """Twice input plus output in float32, 32 MB, and 300 bytes a box."""
         row = self.row
+        if self.name in ARRAY_ROWS:
+            return row.scratch_bound()
         elements = sum(map(math.prod, [*row.shapes, row.output_shape]))
         return 8 * elements + 32_000_000 + 300 * (row.boxes.count if row.boxes else 0)
 
@@ -128,16 +135,15 @@ def _sampled_shares(name, piled):
 
 def arrays_of(result):
     """The arrays of a result that peers also give."""
-    return [result.output] if isinstance(result, rk.Rectified) else as_list(result)
+    return [result.output] if hasattr(result, "output") else as_list(result)
 
 
 def _cases(targets, dtypes):
     for name, layouts in targets.items():
-        row = ROWS[name]
-        variants = ["forward", "backward", "backward_piled"][: 3 if row.boxes else 2]
+        row = ROWS.get(name) or ARRAY_ROWS[name]
         for dtype in dtypes[: 1 if row.dtype else None]:
             for layout in layouts:
-                for variant in variants if row.wrt else ["forward"]:
+                for variant in row.variants:
                     yield Case(name, variant, layout, dtype)
 
 

@@ -12,12 +12,14 @@ from matplotlib.patches import Patch
 
 from tests.benchmarks.report import tables
 from tests.benchmarks.results import comparisons, load
+from tests.benchmarks.workloads import LAYOUTS
 
 _COLOURS = {True: "#0b62c4", False: "#d9480f"}
 
 
 def _label(case):
-    return f"{case.row.title}, {case.layout.upper()}" + ", float16" * (case.dtype == "float16")
+    layout = f", {case.layout.upper()}" * (case.layout in LAYOUTS)
+    return case.row.title + layout + ", float16" * (case.dtype == "float16")
 
 
 def draw(found, title, path):

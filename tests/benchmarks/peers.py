@@ -1,38 +1,18 @@
 """Which peers run beside each row, and how their results are held against ours."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple
 
 import numpy as np
 
 from tests.benchmarks import inference_peers
 from tests.benchmarks.cases import arrays_of
+from tests.benchmarks.peer import Peer
+from tests.benchmarks.rows import ARRAY_ROWS
 from tests.benchmarks.workloads import as_list
 
 # Relative to the largest value. Peers round float32 positions differently, on maps of noise.
 TOLERANCE = {"float32": 1e-3, "float16": 4e-3}
-
-
-class Peer(NamedTuple):
-    name: str
-    build: str | Callable  # a name is one of torch_peers, which is slow to import
-    devices: tuple = ("cpu", "gpu")
-    # For a peer that computes a related operator: turns the data into a call that it does match.
-    matching: Callable | None = None
-    tolerance: float = 0
-
-    @property
-    def uses_torch(self):
-        return isinstance(self.build, str)
-
-    def call(self, data, direction):
-        """The call to time. A peer that uses PyTorch takes tensors."""
-        if not self.uses_torch:
-            return self.build(data)
-        torch_peers = import_module("tests.benchmarks.torch_peers")
-        return torch_peers.call_of(getattr(torch_peers, self.build), data, direction)
 
 
 def _as_roi_align(data):
@@ -77,6 +57,8 @@ _OPENCV = _on_cpu("opencv", inference_peers.opencv, tolerance=1 / 32 + 1 / 255)
 
 def peers_of(case, device):
     row = case.row
+    if case.name in ARRAY_ROWS:
+        return {peer.name: peer for peer in row.peers if device in peer.devices}
     peers = [*_PEERS[row.operator], *[_OPENCV] * (row.dtype == "uint8")]
     if case.direction == "backward":
         peers = [peer for peer in peers if peer.uses_torch and as_list(row.wrt) == ["x"]]

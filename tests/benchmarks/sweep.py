@@ -19,8 +19,7 @@ from roikernels._backends.cuda.runtime.compiler import load_function
 from roikernels._backends.cuda.runtime.cupy_runtime import CupyRuntime
 from roikernels._backends.cuda.runtime.launching import forget_plans
 from roikernels._ops.replay import forget_calls
-from tests.benchmarks.cases import GPU_CASES, arrays_of
-from tests.benchmarks.workloads import ROWS
+from tests.benchmarks.cases import GPU_CASES, GPU_TARGETS, arrays_of
 from tests.cuda import stub_driver
 from tests.emulator.signature import pointers_of
 
@@ -120,7 +119,7 @@ def time_case(timing, side, case, calls, chosen):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("row", choices=GPU_TARGETS)
     parser.add_argument("--compile", action="store_true", help="only fill CuPy's kernel cache")
     parser.add_argument("--rehearse", action="store_true", help="use the stubbed driver")
     parser.add_argument("--most", type=int, help="the most values to try in each case")

@@ -9,7 +9,6 @@ from tests.benchmarks import flat, gpu_timing
 from tests.benchmarks.cases import GPU_CASES
 from tests.benchmarks.gpu_timing import REHEARSAL, CupySide, Replay, TorchSide, placed
 from tests.benchmarks.peers import TOLERANCE, assert_agree, peers_of
-from tests.benchmarks.workloads import Data
 
 pytestmark = pytest.mark.gpu
 torch_side = cache(TorchSide)  # PyTorch reuses memory only within one stream
@@ -41,12 +40,12 @@ def check_peer(peer, case, side, call):
     want = our_result(data, case.direction) if peer.matching else expected(case)
     # Given float16 features, these peers keep positions in float16 too, and miss by a good part of
     # a pixel. They are timed like that, which favours them, and checked in float32.
-    if peer.matching or (case.dtype == "float16" and case.row.boxes):
+    if peer.matching or (case.dtype == "float16" and getattr(case.row, "boxes", True)):
         call = peer.call(placed(side, data.map(widened)), case.direction)
     # On CUDA, PyTorch 2.11's channels-last backward ignores the padding.
     elif (case.row.operator, case.direction, case.layout) == ("avg_pool", "backward", "nhwc"):
         call = peer.call(placed(side, data.map(np.ascontiguousarray)), case.direction)
-    assert_agree(call(), want, TOLERANCE[case.dtype])
+    assert_agree(call(), want, peer.tolerance or TOLERANCE[case.dtype])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,8 @@ def check_peer(peer, case, side, call):
 def test_gpu(benchmark, case, contender):
     peer = peers_of(case, "gpu").get(contender)
     side = torch_side() if peer else CupySide()
-    call_of = peer.call if peer else {"ours": Data.call, "flat": flat.call_of}[contender]
+    ours = {"ours": lambda data, direction: data.call(direction), "flat": flat.call_of}
+    call_of = peer.call if peer else ours[contender]
     pytest.importorskip("cupy").get_default_memory_pool().free_all_blocks()  # PyTorch needs room
     want = expected(case)
     with side.active():

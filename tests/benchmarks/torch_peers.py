@@ -13,15 +13,14 @@ import torchvision
 from torch.nn import functional
 
 from tests.benchmarks.homographies import quad_matrices, rotated_matrices
-from tests.benchmarks.workloads import as_list
 
 
 def call_of(peer, data, direction):
     """Backward reuses one recorded forward call, so that only the backward is timed."""
     if direction == "forward":
         return peer(data)
-    data = data.map(lambda x: x.detach().requires_grad_(), ["x"])
-    return partial(torch.autograd.grad, peer(data)(), as_list(data.x), data.grad, retain_graph=True)
+    data, inputs = data.with_inputs(lambda x: x.detach().requires_grad_())
+    return partial(torch.autograd.grad, peer(data)(), inputs, data.grad, retain_graph=True)
 
 
 def pytorch(data):

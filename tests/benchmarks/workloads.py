@@ -76,6 +76,11 @@ class Data:
         present = [name for name in names if getattr(self, name) is not None]
         return replace(self, **{name: convert(getattr(self, name)) for name in present})
 
+    def with_inputs(self, function):
+        """The same call with the maps converted, and those maps."""
+        data = self.map(function, ["x"])
+        return data, as_list(data.x)
+
     def some_boxes(self, count):
         """The same call on `count` evenly spaced boxes."""
         step = max(len(self.boxes) // count, 1)
@@ -147,6 +152,15 @@ class Row:
         shape = (*self.shape[:2], *[round(n * stretch) for n in self.shape[2:]])
         boxes = self.boxes and self.boxes._replace(median=self.boxes.median * stretch)
         return replace(self, shape=shape, boxes=boxes)
+
+    def thinned(self):
+        """The same maps and boxes, with at most 16 output channels."""
+        return self.with_channels(min(self.output_shape[1], 16))
+
+    @property
+    def variants(self):
+        backward = ["backward", "backward_piled"] if self.boxes else ["backward"]
+        return ["forward", *backward] if self.wrt else ["forward"]
 
     def shrunk(self):
         """The same call, small enough for the emulator."""

@@ -17,13 +17,17 @@ def main():
     def on_gpu(value, dtype):
         if isinstance(value, list):
             return [on_gpu(item, dtype) for item in value]
-        return cupy.empty(value.shape, dtype) if isinstance(value, np.ndarray) else value
+        if not isinstance(value, np.ndarray):
+            return value
+        return cupy.empty(value.shape, dtype if value.dtype.kind == "f" else value.dtype)
 
     for name, (arguments, options, wrt) in sample_calls().items():
         placed = on_gpu(arguments, np.float16)  # half precision needs CUDA's headers
+        options = {key: on_gpu(value, np.float16) for key, value in options.items()}
         result = getattr(roikernels, name)(*placed, **options)
         grad = result[0] if isinstance(result, tuple) else result
-        getattr(roikernels, f"{name}_backward")(grad, *placed, **options, wrt=wrt)
+        if wrt:
+            getattr(roikernels, f"{name}_backward")(grad, *placed, **options, wrt=wrt)
 
     mapped = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     compilers = {path for path in mapped if "libnvrtc" in path}

@@ -10,6 +10,7 @@ import pytest
 import roikernels
 from roikernels import __main__ as self_check
 from roikernels._ops.backends import _load
+from roikernels._ops.operators import RECORDS
 from tests.backends import gpu_count
 from tests.operators.processes import ROOT, run_python
 
@@ -21,8 +22,8 @@ def test_it_reports_versions_and_each_back_end():
     printed = run_python("-m", "roikernels", seconds=600)
     assert f"roikernels {roikernels.__version__}\n" in printed
     assert f"numpy {np.__version__}\n" in printed
-    assert re.search("^numpy: usable; 13 operators run", printed, re.MULTILINE)
-    assert re.search("^numba: usable .* 13 operators agree", printed, re.MULTILINE)
+    assert re.search(f"^numpy: usable; {len(RECORDS)} operators run", printed, re.MULTILINE)
+    assert re.search(f"^numba: usable .* {len(RECORDS)} operators agree", printed, re.MULTILINE)
     verdict = "usable .* agree" if gpu_count() else "not usable: .*(pip install|nvidia-smi)"
     assert re.search(f"^cuda: {verdict}", printed, re.MULTILINE)
 

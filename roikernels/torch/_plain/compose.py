@@ -14,10 +14,10 @@ from roikernels._geometry.precise import Precise
 from roikernels._geometry.warps import Perspective, Rotated
 from roikernels._geometry.whole_pixels import BinMax, BinMean
 from roikernels._inputs import limits
-from roikernels.torch._library import Op
 from roikernels.torch._memory import numpy_type, torch_type
 from roikernels.torch._plain import onnx, upright, warps, windows
 from roikernels.torch._plain.upright import Regions
+from roikernels.torch._pooling_op import PoolingOp
 
 Composition = Callable[[Any, list[Tensor], Regions], list[Tensor]]
 
@@ -78,7 +78,7 @@ def _regions(geometry: Any, named: dict[str, Any], x: Tensor, real: Any) -> tupl
     return Regions(torch.where(is_usable[:, None], boxes, 0.0), image, level, offsets), is_usable
 
 
-def geometry_of(op: Op, arguments: Sequence[Any]) -> Any:
+def geometry_of(op: PoolingOp, arguments: Sequence[Any]) -> Any:
     """Any symbol among the options is fixed to its value."""
     fixed = list(arguments)
     fixed[op.options] = [
@@ -88,7 +88,7 @@ def geometry_of(op: Op, arguments: Sequence[Any]) -> Any:
     return op.geometry(fixed)
 
 
-def compose(op: Op, geometry: Any, named: dict[str, Any], for_onnx: bool) -> Any:
+def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool) -> Any:
     """What a forward op returns for its `named` arguments, but for the results' strides."""
     operator = op.operator
     maps, is_last = named["x"] if operator.pyramid else [named["x"]], named["channel_axis"] == -1
