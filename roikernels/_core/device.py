@@ -48,6 +48,14 @@ class Runtime(ABC):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
+    def first_rows(self, array: "DeviceArray", count: "DeviceArray") -> Any:
+        """Wait for the one number in `count`, and give the caller that many rows of a result.
+
+        An array that only stands for memory has no framework's array, and is given whole.
+        """
+        rows = array.owner
+        return rows if isinstance(rows, DeviceArray) else rows[: count.owner.item()]
+
     def player(self, script: "Script") -> Player:
         """Do beforehand all that can be done to run `script`, if this runtime runs kernels."""
         raise NotImplementedError

@@ -36,10 +36,10 @@ class _StandIn(DeviceArray):
 
 
 class _Piece(NamedTuple):
-    """Some rows of a result."""
+    """Some rows of a result, or as many of the first as another array says."""
 
-    whole: _StandIn
-    rows: slice
+    whole: DeviceArray
+    rows: slice | DeviceArray
 
 
 class Playback:
@@ -103,6 +103,9 @@ class Recorder(Runtime):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         self._launches.append((launch, type(parameters).from_buffer_copy(parameters)))
 
+    def first_rows(self, array: DeviceArray, count: DeviceArray) -> _Piece:
+        return _Piece(array, count)
+
     def playback(self, returned: Any, out: DeviceArray | None) -> Playback:
         """The call, given what it returned and the stand-in for any `out`."""
         if not self._launches:
@@ -139,7 +142,10 @@ def _arrangement(
         return itemgetter(-1)
     if isinstance(returned, _Piece):
         whole, rows = _arrangement(returned.whole, out, results), returned.rows
-        return lambda owners: whole(owners)[rows]
+        if isinstance(rows, slice):
+            return lambda owners: whole(owners)[rows]
+        count = _arrangement(rows, out, results)
+        return lambda owners: whole(owners)[: count(owners).item()]
     if isinstance(returned, DeviceArray):
         if returned not in results:
             results.append(returned)

@@ -1,0 +1,210 @@
+"""Overlaps in tiles, and suppression in rounds.
+
+A round takes the best boxes that are left and settles them among themselves. Those that it keeps
+then find the boxes near them in a tree of bounds, and drop the ones that they overlap too much.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from roikernels._backends.cpu.ranking import by_falling_score, labels_of
+from roikernels._core.device import HostArray
+from roikernels._core.overlap import SLACK, PairJob, SweepJob
+from roikernels._core.types import FLOAT32, FLOAT64, quietly
+from roikernels._geometry.overlaps import rotated_overlap, upright_overlap
+
+_PAIRS = 2**14  # at a time, so that the temporaries stay in the cache
+_ROUND = 256
+_BRANCHES = 16
+
+
+def _records(boxes: HostArray, turn: int | None) -> HostArray:
+    """(4, K) or (6, K), as `_geometry/overlaps.py` takes them."""
+    if turn is None:
+        return np.ascontiguousarray(boxes.T)
+    records, angles = np.empty((6, len(boxes)), boxes.dtype), boxes[:, 4].astype(FLOAT64) * turn
+    records[:2], records[2:4] = boxes.T[:2], boxes.T[2:4].clip(0) * 0.5
+    records[4], records[5] = np.cos(angles), np.sin(angles)
+    return records
+
+
+def _overlap(a: HostArray, b: HostArray, over_first: bool = False) -> HostArray:
+    overlap = upright_overlap if len(a) == 4 else rotated_overlap
+    result: HostArray = overlap(np, list(a), list(b), over_first)
+    return result
+
+
+def _corners(records: HostArray) -> tuple[HostArray, HostArray]:
+    """The least and the greatest x and y, each (2, K)."""
+    if len(records) == 4:
+        return records[:2], records[2:]
+    halves, cos, sin = records[2:4], abs(records[4]), abs(records[5])
+    reach = (halves * cos + halves[::-1] * sin) * (1 + SLACK)
+    return records[:2] - reach, records[:2] + reach
+
+
+def _meet(
+    low: HostArray, high: HostArray, other_low: HostArray, other_high: HostArray
+) -> HostArray:
+    met: HostArray = (low[0] <= other_high[0]) & (high[0] >= other_low[0])
+    for axis in range(1, len(low)):
+        met &= low[axis] <= other_high[axis]
+        met &= high[axis] >= other_low[axis]
+    return met
+
+
+def _pairs(met: HostArray) -> tuple[HostArray, HostArray]:
+    """As `nonzero`, which is several times slower on two axes."""
+    rows, columns = np.divmod(np.flatnonzero(met), met.shape[1])
+    return rows, columns
+
+
+def _pieces(count: int, size: int = _PAIRS) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+@quietly
+def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) -> None:
+    a, b = _records(boxes, job.turn), _records(others, job.turn)
+    if job.paired:
+        for own in _pieces(len(out)):
+            out[own] = _overlap(a[:, own], b[:, own], job.over_first)
+    elif job.turn is None:
+        _all_upright(a, b, job.over_first, out)
+    else:
+        _all_rotated(a, b, job.over_first, out)
+
+
+def _all_upright(a: HostArray, b: HostArray, over_first: bool, out: HostArray) -> None:
+    if out.shape[1] < min(len(out), 256):  # NumPy is slow along a short last axis
+        for rows in _pieces(len(out), _PAIRS // out.shape[1] + 256):
+            out[rows] = _overlap(a[:, None, rows], b[:, :, None], over_first).T
+        return
+    for rows in _pieces(len(out), _PAIRS // out.shape[1] + 1):
+        for columns in _pieces(out.shape[1]):
+            out[rows, columns] = _overlap(a[:, rows, None], b[:, None, columns], over_first)
+
+
+def _all_rotated(a: HostArray, b: HostArray, over_first: bool, out: HostArray) -> None:
+    (low, high), other_corners = _corners(a), _corners(b)
+    out.fill(0)
+    for rows in _pieces(len(out), 16 * _PAIRS // out.shape[1] + 1):
+        first, second = _pairs(_meet(low[:, rows, None], high[:, rows, None], *other_corners))
+        for own in _pieces(len(first)):
+            i, j = first[own] + rows.start, second[own]
+            out[i, j] = _overlap(a.take(i, 1), b.take(j, 1), over_first)
+
+
+def _spread_bits(cells: HostArray) -> HostArray:
+    for shift, mask in (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555):
+        cells = (cells | cells << shift) & mask
+    return cells
+
+
+class _Tree:
+    """Bounds of runs of boxes that are near each other, of runs of those runs, and so on."""
+
+    def __init__(self, low: HostArray, high: HostArray, labels: HostArray, left: HostArray) -> None:
+        boxes = np.flatnonzero(left)
+        centres = np.nan_to_num(low[:2, boxes] * 0.25 + high[:2, boxes] * 0.25)
+        centres -= centres.min(axis=1, keepdims=True)
+        cells = np.nan_to_num(centres / centres.max() * 65535).astype(np.int64)
+        x, y = _spread_bits(cells)
+        boxes = boxes[(labels[boxes].astype(np.int64) << 32 | y << 1 | x).argsort()]
+        self.boxes = self._in_runs(boxes)
+        self.levels: list[tuple[HostArray, HostArray]] = []  # each (axes, nodes, branches)
+        low, high = low.take(boxes, 1), high.take(boxes, 1)
+        while not self.levels or low.shape[1] > 1:
+            low, high = self._in_runs(low), self._in_runs(high)
+            self.levels.append((low, high))
+            low, high = low.min(axis=2), high.max(axis=2)
+        for (lows, _), (below, _) in zip(self.levels[1:], self.levels, strict=False):
+            lows[-1].reshape(-1)[below.shape[1] :] = np.inf  # in no group
+
+    @staticmethod
+    def _in_runs(values: HostArray) -> HostArray:
+        """The last run is filled up with the last value."""
+        count = values.shape[-1]
+        places = np.arange(count + -count % _BRANCHES).reshape(-1, _BRANCHES)
+        return values.take(places, -1, mode="clip")
+
+    def near(
+        self, low: HostArray, high: HostArray, queries: HostArray, left: HostArray
+    ) -> Iterator[tuple[HostArray, HostArray]]:
+        """Pairs of one of `queries` and a box that is `left` and meets its bounds."""
+        stack = [(len(self.levels) - 1, queries, np.zeros_like(queries))]
+        while stack:
+            level, queries, nodes = stack.pop()
+            bounds = [side.take(nodes, 1) for side in self.levels[level]]
+            met = _meet(low.take(queries, 1)[..., None], high.take(queries, 1)[..., None], *bounds)
+            if level == 0:
+                met &= left[self.boxes.take(nodes, 0)]
+            rows, branches = _pairs(met)
+            queries, nodes = queries[rows], nodes[rows] * _BRANCHES + branches
+            if level == 0:
+                yield queries, self.boxes.take(nodes)
+            else:
+                pieces = _pieces(len(nodes), 2 * _PAIRS // _BRANCHES)
+                stack += [(level - 1, queries[own], nodes[own]) for own in pieces]
+
+
+def _settled(count: int, earlier: HostArray, later: HostArray) -> HostArray:
+    """Which boxes stay, if each earlier one that stays drops its later one.
+
+    Each pass is right for one more link of every chain, and a pass that changes nothing is right.
+    """
+    stays = np.ones(count, bool)
+    while True:
+        before, stays = stays, np.ones(count, bool)
+        stays[later[before[earlier]]] = False
+        if (stays == before).all():
+            return stays
+
+
+@quietly
+def suppress(
+    job: SweepJob, boxes: HostArray, scores: HostArray, groups: HostArray | None, kept: HostArray
+) -> int:
+    kept.fill(-1)
+    if not len(boxes):
+        return 0
+    order = by_falling_score(scores)
+    records, labels = (
+        _records(boxes.take(order, 0), job.turn),
+        labels_of(groups, len(order))[0][order],
+    )
+    sides = records[2:] - records[:2] if job.turn is None else records[2:4]
+    left = (sides[0] > 0) & (sides[1] > 0)
+    stays = ~left  # without area they overlap nothing
+
+    group = (labels + 2**23).view(FLOAT32)  # a normal number, and another for each label
+    low, high = (np.vstack([corner, group]) for corner in _corners(records))
+    inner_low, inner_high = low.copy(), high.copy()
+    if job.turn is None:  # a box must share over the threshold's part of each side to be dropped
+        margins = sides * (job.threshold * (1 - SLACK))
+        inner_low[:2] += margins
+        inner_high[:2] -= margins
+
+    def too_close(earlier: HostArray, later: HostArray) -> HostArray:
+        return _overlap(records.take(earlier, 1), records.take(later, 1)) > job.threshold
+
+    tree, start, count = None, 0, 0
+    while start < len(left) and count < len(kept):
+        best = start + np.flatnonzero(left[start : start + 16 * _ROUND])[:_ROUND]
+        stop = int(best[-1]) + 1 if len(best) == _ROUND else start + 16 * _ROUND
+        left[best] = False
+        inner = inner_low.take(best, 1)[..., None], inner_high.take(best, 1)[..., None]
+        i, j = _pairs(_meet(*inner, low.take(best, 1), high.take(best, 1)))
+        i, j = i[i < j], j[i < j]
+        clash = too_close(best[i], best[j])
+        best = best[_settled(len(best), i[clash], j[clash])]
+        stays[best] = True
+        start, count = stop, count + np.count_nonzero(stays[start:stop])
+        if len(best) and count < len(kept) and left[start:].any():
+            tree = tree or _Tree(low, high, labels, left)
+            for earlier, later in tree.near(inner_low, inner_high, best, left):
+                left[later[too_close(earlier, later)]] = False
+    found = order[np.flatnonzero(stays)[: len(kept)]]
+    kept[: len(found)] = found
+    return len(found)

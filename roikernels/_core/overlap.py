@@ -1,0 +1,38 @@
+"""What overlaps and suppression ask of a back end.
+
+Boxes are (K, 4) upright or (K, 5) rotated. On the CPU they are finite, C-contiguous and in `real`,
+and no score is NaN. On a GPU every input has any strides, type and values.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+from roikernels._core.device import DType
+
+# Bounds are widened, and the area that must be shared is lessened, by this share. So rounding never
+# makes a test of bounds reject a pair that the overlap itself would accept.
+SLACK = 2**-7
+
+
+class PairJob(NamedTuple):
+    turn: int | None  # None for upright boxes, 1 for clockwise angles and else -1
+    real: DType
+    paired: bool
+    over_first: bool
+
+
+class SweepJob(NamedTuple):
+    turn: int | None
+    real: DType
+    threshold: float
+    keeps_bad: bool  # a non-finite box then overlaps nothing, and a NaN score is the highest
+
+
+class OverlapEngine(Protocol):
+    def overlaps(self, job: PairJob, boxes: Any, others: Any, out: Any) -> None:
+        """Write the C-contiguous (K, K2) overlaps, or the (K,) paired ones."""
+
+    def suppress(self, job: SweepJob, boxes: Any, scores: Any, groups: Any, kept: Any) -> Any:
+        """Write as many kept indices as fit in `kept`, then -1, and return how many they are.
+
+        `groups` can be None and K can be 0. A GPU returns the count as an int64 array of its own.
+        """

@@ -1,0 +1,94 @@
+"""The arrays of overlaps and suppression. Whatever is in host memory has its values checked."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from roikernels._core.device import Array, DeviceArray, DType, HostArray, Runtime
+from roikernels._core.geometry import BoxKind
+from roikernels._core.types import FLOAT64, is_feature_type, native_type, quietly
+from roikernels._inputs import arrays, limits
+
+
+def _read(value: Any, name: str) -> Array:
+    if value is None or isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be an array or a list, got {value!r}")
+    array = arrays.read_array(value, name)
+    if isinstance(array, np.ndarray) and not is_feature_type(array.dtype):  # a long double
+        return _cast(array, FLOAT64)
+    return array
+
+
+def read_boxes(value: Any, name: str, kind: BoxKind) -> Array:
+    boxes = _read(value, name)
+    shape = boxes.shape
+    if shape != (0,) and (len(shape) != 2 or shape[1] != kind.numbers):
+        hint = f". For one box pass {name}[None]" if shape == (kind.numbers,) else ""
+        if len(shape) == 2 and shape[1] > kind.numbers:
+            hint = ". Leave out any column of images, scores or classes"
+        raise ValueError(
+            f"{name} must have shape (K, {kind.numbers}), as {kind.meaning}, got {shape}{hint}"
+        )
+    if shape[0] > limits.BOXES:
+        raise ValueError(f"{name} must have at most 2**30 rows, got {shape[0]}")
+    return boxes
+
+
+def read_column(value: Any, name: str, count: int) -> Array:
+    column = _read(value, name)
+    if column.shape != (count,):
+        raise ValueError(f"{name} must have shape ({count},), one per box, got {column.shape}")
+    return column
+
+
+@quietly
+def _cast(array: HostArray, dtype: DType) -> HostArray:
+    return array.astype(dtype, "C")
+
+
+def _refuse(name: str, good: HostArray, rule: str, values: HostArray) -> NoReturn:
+    row = int(good.argmin())
+    raise ValueError(f"{name} row {row} must be {rule}, got {values[row].tolist()}")
+
+
+def _placed(array: Array, name: str, runtime: Runtime | None) -> Array:
+    if isinstance(array, DeviceArray):
+        arrays.check_device(array, name, runtime, "boxes")
+    elif runtime:
+        return runtime.upload(np.ascontiguousarray(array, native_type(array.dtype)))
+    return array
+
+
+def placed_boxes(
+    boxes: Array, name: str, real: DType, runtime: Runtime | None, lenient: bool
+) -> tuple[Array, HostArray | None]:
+    """Boxes as an engine takes them. If `lenient`, also any rows that had to be made empty."""
+    if isinstance(boxes, np.ndarray):
+        given, flags = boxes, boxes.flags
+        if boxes.dtype != real or not (flags.c_contiguous and flags.aligned):
+            boxes = _cast(boxes, real)
+        finite = np.isfinite(boxes)
+        if np.count_nonzero(finite) < finite.size and not (lenient and runtime):
+            good = finite.all(axis=1)
+            if not lenient:
+                _refuse(name, good, f"finite in {real}", given)
+            return np.where(good[:, None], boxes, 0), ~good
+    return _placed(boxes, name, runtime), None
+
+
+def placed_scores(scores: Array, runtime: Runtime | None, lenient: bool) -> Array:
+    if isinstance(scores, np.ndarray) and np.count_nonzero(bad := scores != scores):
+        if not lenient:
+            _refuse("scores", ~bad, "a number", scores)
+        scores = np.where(bad, np.inf, scores)
+    return _placed(scores, "scores", runtime)
+
+
+def placed_groups(groups: Array, runtime: Runtime | None, lenient: bool) -> Array:
+    """Floating types count, since classes often come as a column beside the boxes."""
+    if isinstance(groups, np.ndarray) and groups.dtype.kind not in "biu":
+        groups = _cast(groups, FLOAT64)
+        good = np.isfinite(groups) & (groups == np.floor(groups))
+        if not (lenient or good.all()):
+            _refuse("groups", good, "a whole number", groups)
+    return _placed(groups, "groups", runtime)

@@ -1,0 +1,101 @@
+"""The steps of an overlap or a suppression around its engine.
+
+`clockwise` is None for upright boxes. A `lenient` call, which is a drop-in's, raises for no value:
+non-finite boxes have NaN overlaps but are all kept, and a NaN score is the highest.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from roikernels._core.device import Array, DType
+from roikernels._core.overlap import PairJob, SweepJob
+from roikernels._core.types import FLOAT32, FLOAT64, INT64, native_type
+from roikernels._geometry.boxes import ROTATED, UPRIGHT
+from roikernels._inputs import arrays, limits, options
+from roikernels._inputs import overlaps as inputs
+from roikernels._ops.call import Call
+
+
+def read_threshold(value: Any) -> float:
+    number = value if type(value) is float else options.finite(value, "iou_threshold")
+    if not 0 <= number <= 1:
+        raise ValueError(f"iou_threshold must be from 0 to 1, got {options.shown(value)}")
+    return number
+
+
+def read_size(value: Any) -> int | None:
+    return None if value is None else options.integer(value, "size", 0, limits.BOXES)
+
+
+def read_over(value: Any) -> str:
+    return options.choice(value, "over", ("union", "first"))
+
+
+def _start(value: Any, clockwise: bool | None) -> tuple[Call, Array, int | None, DType]:
+    boxes = inputs.read_boxes(value, "boxes", UPRIGHT if clockwise is None else ROTATED)
+    boxes = arrays.read_data(boxes, "boxes")
+    turn = None if clockwise is None else 1 if clockwise else -1
+    real = FLOAT64 if native_type(boxes.dtype) == FLOAT64 else FLOAT32
+    return Call(boxes, 1, False), boxes, turn, real
+
+
+def measure(
+    boxes: Any,
+    others: Any,
+    paired: Any,
+    over: Any,
+    clockwise: bool | None,
+    lenient: bool = False,
+    out: Any = None,
+) -> Any:
+    paired, over = options.flag(paired, "paired"), read_over(over)
+    call, boxes, turn, real = _start(boxes, clockwise)
+    others = inputs.read_boxes(others, "others", UPRIGHT if turn is None else ROTATED)
+    shape = boxes.shape[0], others.shape[0]
+    if paired and shape[0] != shape[1]:
+        raise ValueError(
+            f"others must have as many rows as boxes to be paired, {shape[0]}, got {shape[1]}"
+        )
+    first, bad_rows = inputs.placed_boxes(boxes, "boxes", real, call.runtime, lenient)
+    second, bad_columns = inputs.placed_boxes(others, "others", real, call.runtime, lenient)
+    if out is None:
+        result, target = call.allocate(shape[: 2 - paired], real)
+    else:
+        result, target = call.output(shape[: 2 - paired], real, out, (boxes, others))
+    if 0 not in shape:
+        job = PairJob(turn, real, paired, over == "first")
+        call.backend.overlap().overlaps(job, first, second, target)
+    if lenient and isinstance(target, np.ndarray):
+        for bad, rows in (bad_rows, target), (bad_columns, target.T):
+            if bad is not None:
+                rows[bad] = np.nan
+    if out is not None:
+        call.deliver(result, target)
+    return arrays.native(result)
+
+
+def suppress(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: Any,
+    groups: Any,
+    size: Any,
+    clockwise: bool | None,
+    lenient: bool = False,
+) -> Any:
+    threshold, size = read_threshold(iou_threshold), read_size(size)
+    call, boxes, turn, real = _start(boxes, clockwise)
+    runtime, count = call.runtime, boxes.shape[0]
+    scores = inputs.read_column(scores, "scores", count)
+    if groups is not None:
+        groups = inputs.placed_groups(inputs.read_column(groups, "groups", count), runtime, lenient)
+    boxes, _ = inputs.placed_boxes(boxes, "boxes", real, runtime, lenient)
+    scores = inputs.placed_scores(scores, runtime, lenient)
+    kept = call.backend.empty((count if size is None else size,), INT64, (INT64.itemsize,))
+    if kept.shape[0]:
+        job = SweepJob(turn, real, threshold, lenient)
+        found = call.backend.overlap().suppress(job, boxes, scores, groups, kept)
+        if size is None:
+            return runtime.first_rows(kept, found) if runtime else kept[:found].copy()
+    return arrays.native(kept)

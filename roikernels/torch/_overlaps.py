@@ -1,0 +1,212 @@
+"""Overlaps and suppression on tensors. One op serves upright and rotated boxes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from roikernels._inputs import options
+from roikernels._ops import overlap_call
+from roikernels._ops.overlaps import BOX_IOU, NMS
+from roikernels._ops.replay import replayed
+from roikernels.torch import _portable
+from roikernels.torch._arguments import traced
+from roikernels.torch._array_ops import ArrayOp, run
+from roikernels.torch._calls import bare, require_tensor, to_tensor
+from roikernels.torch._library import is_jit_tracing, is_transformed
+from roikernels.torch._plain import overlaps as plain
+
+__all__ = ["box_iou", "box_iou_rotated", "nms", "nms_rotated"]
+
+_measure, _suppress = replayed(overlap_call.measure), replayed(overlap_call.suppress)
+
+
+def _real(boxes: Tensor) -> torch.dtype:
+    return torch.float64 if boxes.dtype == torch.float64 else torch.float32
+
+
+def _overlap_shape(boxes: Tensor, others: Tensor, paired: bool, *_: Any) -> Tensor:
+    shape = (boxes.shape[0],) if paired else (boxes.shape[0], others.shape[0])
+    return boxes.new_empty(shape, dtype=_real(boxes))
+
+
+def _composed_overlaps(
+    boxes: Tensor, others: Tensor, paired: bool, over: str, clockwise: Any, *_: Any, for_onnx: bool
+) -> Tensor:
+    pair = [t.detach().to(boxes.device, _real(boxes)) for t in (boxes, others)]
+    pair = [t if t.dim() == 2 else t.reshape(0, 4 if clockwise is None else 5) for t in pair]
+    return plain.overlaps(pair[0], pair[1], paired, over == "first", clockwise)
+
+
+_OVERLAPS = ArrayOp(
+    BOX_IOU,
+    "forward",
+    ["Tensor boxes", "Tensor others"],
+    ["bool paired", "str over", "bool? clockwise", "bool drop_in"],
+    "Tensor",
+    function=_measure,
+    shapes=_overlap_shape,
+    composition=_composed_overlaps,
+)
+
+
+def _kept(
+    boxes: Any, scores: Any, groups: Any, threshold: float, size: Any, clockwise: Any, drop_in: bool
+) -> Any:
+    if drop_in and isinstance(boxes, np.ndarray) and boxes.dtype == np.float32:
+        # On the CPU alone, torchvision compares a float32 overlap with a float64 threshold.
+        narrow = np.float32(threshold)
+        threshold = float(np.nextafter(narrow, 0)) if float(narrow) > threshold else threshold
+    elif size is None and not isinstance(boxes, np.ndarray) and _is_capturing(boxes.owner):
+        raise RuntimeError("a CUDA graph cannot wait for the number of kept boxes: pass size")
+    return _suppress(boxes, scores, threshold, groups, size, clockwise, drop_in)
+
+
+def _is_capturing(tensor: Any) -> bool:
+    is_cuda = isinstance(tensor, Tensor) and tensor.is_cuda
+    return is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _kept_shape(boxes: Tensor, scores: Any, groups: Any, threshold: Any, size: Any, *_: Any) -> Any:
+    count = torch.library.get_ctx().new_dynamic_size() if size is None else size
+    return boxes.new_empty(count, dtype=torch.int64)
+
+
+_SUPPRESSION = ArrayOp(
+    NMS,
+    "forward",
+    ["Tensor boxes", "Tensor scores", "Tensor? groups"],
+    ["float iou_threshold", "SymInt? size", "bool? clockwise", "bool drop_in"],
+    "Tensor",
+    function=_kept,
+    shapes=_kept_shape,
+)
+
+
+def _composed_suppression(*arguments: Any, for_onnx: bool = False) -> Any:
+    return NotImplemented
+
+
+def _suppression_on_host(boxes: Tensor, scores: Tensor, groups: Any, *others: Any) -> Any:
+    """For a device without kernels of ours."""
+    moved = [None if t is None else t.cpu() for t in (boxes, scores, groups)]
+    return _SUPPRESSION.overload(*moved, *others).to(boxes.device)
+
+
+_portable.register(_SUPPRESSION, _composed_suppression, _suppression_on_host)
+
+
+def is_direct(*tensors: Any) -> bool:
+    """Whether nothing could tell if the dispatcher is skipped, which halves a small call's time."""
+    if torch.compiler.is_compiling() or is_jit_tracing() or is_transformed():
+        return False
+    for tensor in tensors:
+        if type(tensor) is not Tensor or not _portable.is_served_directly(tensor):
+            return False
+    return not (has_torch_function(tensors) or torch._C._len_torch_dispatch_stack())
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    return to_tensor(value, name)
+
+
+@torch.fx.wrap
+def measure(
+    boxes: Any, others: Any, paired: Any, over: Any, clockwise: Any, drop_in: bool = False
+) -> Tensor:
+    """`clockwise` is None for upright boxes."""
+    boxes, others = bare(require_tensor(boxes, "boxes")), to_tensor(others, "others")
+    given = options.flag(paired, "paired"), overlap_call.read_over(over), clockwise, drop_in
+    result: Tensor = run(_OVERLAPS, boxes, others, *given)
+    return result
+
+
+@torch.fx.wrap
+def suppress(
+    boxes: Any,
+    scores: Any,
+    threshold: Any,
+    groups: Any,
+    size: Any,
+    clockwise: Any,
+    drop_in: bool = False,
+) -> Tensor:
+    """`clockwise` is None for upright boxes."""
+    if torch.compiler.is_compiling():
+        threshold, size = traced(threshold, "iou_threshold"), traced(size, "size")
+    given = overlap_call.read_threshold(threshold), overlap_call.read_size(size), clockwise, drop_in
+    boxes, scores = bare(require_tensor(boxes, "boxes")), to_tensor(scores, "scores")
+    groups = None if groups is None else to_tensor(groups, "groups").detach()
+    result: Tensor = run(_SUPPRESSION, boxes.detach(), scores.detach(), groups, *given)
+    return result
+
+
+def box_iou(boxes: Tensor, others: Any, *, paired: bool = False, over: str = "union") -> Tensor:
+    """`roikernels.box_iou` on tensors. It has no gradient, which `vision.box_iou` has.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> rkt.box_iou(torch.tensor([[0.0, 0, 4, 4]]), torch.tensor([[0.0, 0, 4, 2], [2, 2, 4, 4]]))
+    tensor([[0.5000, 0.2500]])
+    """
+    return measure(boxes, others, paired, over, None)
+
+
+def box_iou_rotated(
+    boxes: Tensor,
+    others: Any,
+    *,
+    paired: bool = False,
+    over: str = "union",
+    clockwise: bool = False,
+) -> Tensor:
+    """`roikernels.box_iou_rotated` on tensors. It has no gradient.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> rkt.box_iou_rotated(torch.tensor([[0.0, 0, 4, 2, 0]]), [[0, 0, 4, 2, torch.pi / 2]])
+    tensor([[0.3333]])
+    """
+    return measure(boxes, others, paired, over, options.flag(clockwise, "clockwise"))
+
+
+def nms(
+    boxes: Tensor, scores: Any, iou_threshold: float, *, groups: Any = None, size: int | None = None
+) -> Tensor:
+    """`roikernels.nms` on tensors. A CUDA graph can capture it if it has a `size`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
+    >>> rkt.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), 0.5)
+    tensor([1, 2])
+    """
+    return suppress(boxes, scores, iou_threshold, groups, size, None)
+
+
+def nms_rotated(
+    boxes: Tensor,
+    scores: Any,
+    iou_threshold: float,
+    *,
+    groups: Any = None,
+    size: int | None = None,
+    clockwise: bool = False,
+) -> Tensor:
+    """`roikernels.nms_rotated` on tensors. A CUDA graph can capture it if it has a `size`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> boxes = torch.tensor([[0, 0, 10, 2, 0.0], [0, 0, 10, 2, 0.1], [0, 0, 10, 2, 1.5]])
+    >>> rkt.nms_rotated(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5, size=3)
+    tensor([ 0,  2, -1])
+    """
+    return suppress(
+        boxes, scores, iou_threshold, groups, size, options.flag(clockwise, "clockwise")
+    )
