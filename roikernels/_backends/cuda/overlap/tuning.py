@@ -1,0 +1,17 @@
+"""Tuning constants of overlaps and suppression, from modelling an H100 and not from timing one."""
+
+TABLE_THREADS = 256
+# The most pairs that a thread computes, once there are blocks for every multiprocessor.
+PAIRS_PER_THREAD = 32
+TABLE_BLOCKS = 1056
+
+# Boxes are sorted in tiles by counting, whose cost grows with the tile, and then merged by a search
+# of every other tile.
+SORT_TILE = 1024
+SORT_THREADS = 256
+SHARERS = 8
+RANK_THREADS = 320  # nine warps search, so up to ten tiles take one search each
+
+CLASH_THREADS = 128
+CHUNK = 1024  # the largest block
+STRIP = 12 * CHUNK  # whose lists of clashes take 38 MB
