@@ -1,9 +1,9 @@
 // What the kernels of one suppression share. A box's *rank* is its place by falling score.
 //
 // Ranks are taken in strips. Within one, a box *clashes* with each better box of its group that it
-// overlaps too much. Its clashes are a list of entries: which word of 32 ranks, and the bits of
-// that word. The *near* ones, which are in its own chunk, fill the first slots, and the *far* ones
-// follow.
+// overlaps too much. Its clashes are a list of entries: which word of 32 ranks, from 1, and the
+// bits of that word. The *near* ones, which are in its own chunk, fill the first slots, and the
+// *far* ones follow.
 //
 // Macros: those of overlap.cuh, and
 //   CHUNK    ranks that the sweep settles at once
@@ -26,8 +26,9 @@ struct Candidates {
   uint64* sorted_keys;         // (K) the scores' keys, sorted tile by tile
   int32* sorted_boxes;         // (K) and whose they are
   int32* box_of_rank;          // (K)
-  Real* records;               // (K, FIELDS) by rank, as are the next three
+  Real* records;               // (K, FIELDS) by rank, as are the next four
   float* bounds;               // (K, 4)
+  float* cores;                // (K, 4) the part of its bounds that a clashing box must reach
   uint64* group_keys;          // (K)
   uint32* states;              // (K)
   int32* kept_ranks;           // (K)
@@ -46,15 +47,25 @@ struct Candidates {
 
 constexpr uint64 TOP_BIT = 1ull << 63, NAN_KEY = 0x000fffffffffffffull;  // which +inf also has
 
-// A key that falls as the number rises. Equal numbers, such as the two zeros, have equal keys.
-DEVICE uint64 key_of(const Rows& rows, int32 row, bool& is_nan) {
-  const uint8* address = rows.first + row * rows.row_stride;
-  is_nan = false;
-  if (rows.type == TYPE_UINT64) return ~load_unaligned<uint64>(address);
-  if (rows.type == TYPE_INT64) return ~(load_unaligned<uint64>(address) ^ TOP_BIT);
-  const double number =
-      rows.is_plain ? load(reinterpret_cast<const Real*>(address)) : load_real(address, rows.type);
-  const uint64 bits = number == 0 ? 0 : bit_cast<uint64>(number);
-  is_nan = number != number;
-  return is_nan ? NAN_KEY : bits & TOP_BIT ? bits : ~(bits | TOP_BIT);
+// Keys that fall as the numbers in rows `row_of(0)` and on rise. Equal numbers, such as the two
+// zeros, have equal keys. `has_nan` is set if one is NaN.
+template <int count, typename Row>
+DEVICE Pack<uint64, count> keys_of(const Rows& rows, Row row_of, bool& has_nan) {
+  const auto address_of = [&](int n) { return rows.first + row_of(n) * rows.row_stride; };
+  Pack<uint64, count> keys;
+  has_nan = false;
+  if (rows.type == TYPE_INT64 || rows.type == TYPE_UINT64) {  // which a double would round
+    const uint64 flip = rows.type == TYPE_INT64 ? ~TOP_BIT : ~0ull;
+#pragma unroll
+    for (int n = 0; n < count; ++n) keys[n] = load_unaligned<uint64>(address_of(n)) ^ flip;
+    return keys;
+  }
+  const auto numbers = load_reals<double, count>(address_of, rows.type);
+#pragma unroll
+  for (int n = 0; n < count; ++n) {
+    const uint64 bits = numbers[n] == 0 ? 0 : bit_cast<uint64>(numbers[n]);
+    has_nan |= numbers[n] != numbers[n];
+    keys[n] = numbers[n] != numbers[n] ? NAN_KEY : bits & TOP_BIT ? bits : ~(bits | TOP_BIT);
+  }
+  return keys;
 }

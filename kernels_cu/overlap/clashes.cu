@@ -7,22 +7,6 @@
 // Macros: those of candidates.cuh.
 #include "candidates.cuh"
 
-// The part of a box's bounds that another's must reach, if it is to be dropped.
-DEVICE Bounds core_of(Bounds bounds, const Record& box, Real threshold) {
-#if !ROTATED  // the two must share over the threshold's part of each side
-  const Real share = threshold * Real(1 - SLACK);
-#pragma unroll
-  for (int axis = 0; axis < 2; ++axis) {
-    const Real margin = (box[2 + axis] - box[axis]) * share;
-    if (margin > 0 && fabs(bounds[axis]) < 1e38f && fabs(bounds[2 + axis]) < 1e38f) {
-      bounds[axis] = add(float(box[axis] + margin), 0.f);
-      bounds[2 + axis] = add(float(box[2 + axis] - margin), 0.f);
-    }
-  }
-#endif
-  return bounds;
-}
-
 // Bit n is set if others[n] meets `own`. Subtractions run at twice the rate of comparisons.
 DEVICE uint32 meeting(const Bounds& own, const Bounds* others) {
   uint32 apart = 0;
@@ -62,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_clashes(const Candida
     if (!is_within) better = load(p.kept_ranks + better);
 
     const Record box = load_pack<FIELDS>(p.records + int64(own) * FIELDS);
-    const Bounds core = core_of(load_pack<4>(p.bounds + int64(own) * 4), box, threshold);
+    const Bounds core = load_pack<4>(p.cores + int64(own) * 4);
     const uint64 group = load(p.group_keys + own);
     const Bounds better_bounds = load_pack<4>(p.bounds + int64(better) * 4);
     const Record better_box = load_pack<FIELDS>(p.records + int64(better) * FIELDS);
@@ -93,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_clashes(const Candida
       const bool is_near = across / (CHUNK / THREADS) == down / (CHUNK / THREADS);
       const uint32 state = atomicAdd(p.states + rank, is_near ? 1 : FAR);
       const int32 slot = is_near ? state % FAR : NEAR_SLOTS + state % DROPPED / FAR;
-      store_pack(p.entry(slot, rank), Entry{uint32(across * THREADS + left) / WARP, clashes});
+      store_pack(p.entry(slot, rank), Entry{uint32(across * THREADS + left) / WARP + 1, clashes});
     }
   }
 }

@@ -7,22 +7,31 @@
 //   TILE  boxes that were sorted together, a power of two
 #include "candidates.cuh"
 
-// Finite, and never -0, since clashes.cu reads the sign of their differences.
-DEVICE Bounds bounds_of(const Record& box) {
-  constexpr float MOST = 3e38f;
+// With a `threshold`, the box's core: to clash, upright boxes must share that part of each side.
+// Bounds are finite and never -0, since clashes.cu reads the signs of their differences.
+DEVICE Bounds bounds_of(const Record& box, uint64 group, Real threshold) {
+  constexpr float MOST = 3e38f, CELL = 2048;
 #if ROTATED
   const Real c = fabs(box[4]) * Real(1 + SLACK), s = fabs(box[5]) * Real(1 + SLACK);
   const Real across = box[2] * c + box[3] * s, down = box[3] * c + box[2] * s;
   const Pack<Real, 4> edges = {box[0] - across, box[1] - down, box[0] + across, box[1] + down};
   const bool has_area = box[2] > 0 && box[3] > 0;
 #else
-  const Record& edges = box;
-  const bool has_area = box[2] > box[0] && box[3] > box[1];
+  const Real share = threshold * Real(1 - SLACK), width = box[2] - box[0], height = box[3] - box[1];
+  const Real across = width * share, down = height * share;
+  const Pack<Real, 4> edges = {box[0] + across, box[1] + down, box[2] - across, box[3] - down};
+  const bool has_area = width > 0 && height > 0;
 #endif
   if (!has_area || is_bad(box)) return {MOST, MOST, -MOST, -MOST};
+  // Each group moves to one of 256 cells, so most boxes of different groups fail the test of bounds
+  // at no cost. Rounding keeps the order within a group, and so makes none of its own fail.
+  const uint32 cell = uint32(group ^ group >> 32) * 0x9e3779b1u >> 24;
   Bounds bounds;
 #pragma unroll
-  for (int n = 0; n < 4; ++n) bounds[n] = add(clamp(float(edges[n]), -MOST, MOST), 0.f);
+  for (int n = 0; n < 4; ++n) {
+    const float shift = float(n % 2 ? cell / 16 : cell % 16) * CELL;
+    bounds[n] = add(clamp(float(edges[n]), -MOST, MOST), shift);
+  }
   return bounds;
 }
 
@@ -40,8 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) rank_boxes(const Candidate
     bool is_dropped = false;
     if (warp == 0) {  // it reads the box while the others search
       index = load(p.sorted_boxes + place);
-      if (p.groups.first) group = key_of(p.groups, index, is_dropped);
-      key_of(p.scores, index, is_dropped);
+      const auto row_of = [=](int) { return index; };
+      if (p.groups.first) group = keys_of<1>(p.groups, row_of, is_dropped)[0];
+      keys_of<1>(p.scores, row_of, is_dropped);
       box = read_record(p.boxes, index, p.turn);
       is_dropped = (is_dropped || is_bad(box)) && !p.keeps_bad;
     } else {
@@ -69,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rank_boxes(const Candidate
     p.group_keys[rank] = group;
     p.states[rank] = is_dropped ? DROPPED : 0;
     store_pack(p.records + int64(rank) * FIELDS, box);
-    store_pack(p.bounds + int64(rank) * 4, bounds_of(box));
+    store_pack(p.bounds + int64(rank) * 4, bounds_of(box, group, 0));
+    store_pack(p.cores + int64(rank) * 4, bounds_of(box, group, p.threshold.as<Real>()));
   }
 }

@@ -15,9 +15,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_tiles(const Candidate
   const int32 thread = threadIdx.x;
   for (int32 first = blockIdx.x * BOXES; first < p.count; first += gridDim.x * BOXES) {
     const int32 start = first / TILE * TILE, length = lesser(TILE, p.count - start);
+    const auto row_of = [&](int n) { return start + lesser(n * THREADS + thread, length - 1); };
+    bool has_nan;
+    const auto loaded = keys_of<TILE / THREADS>(p.scores, row_of, has_nan);
     __syncthreads();
-    bool is_nan;
-    for (int32 n = thread; n < length; n += THREADS) keys[n] = key_of(p.scores, start + n, is_nan);
+#pragma unroll
+    for (int n = 0; n < TILE / THREADS; ++n) keys[n * THREADS + thread] = loaded[n];
     __syncthreads();
     const int32 own = first - start + thread / SHARERS, earlier = lesser(own, length);
     const uint64 key = keys[lesser(own, length - 1)];

@@ -26,9 +26,7 @@ DEVICE bool meets_kept(const Candidates& p, const uint32* kept_bits, int32 rank,
   while (true) {
     uint32 hits = 0;
 #pragma unroll
-    for (int n = 0; n < BATCH; ++n) {
-      if (batch[n][1]) hits |= batch[n][1] & kept_bits[batch[n][0]];
-    }
+    for (int n = 0; n < BATCH; ++n) hits |= batch[n][1] & kept_bits[batch[n][0]];
     slot += BATCH;
     if (hits || slot >= end) return hits;
     batch = load_batch(p, rank, slot, end);
@@ -37,9 +35,13 @@ DEVICE bool meets_kept(const Candidates& p, const uint32* kept_bits, int32 rank,
 
 extern "C" __global__ void __launch_bounds__(THREADS) sweep_strip(const Candidates p) {
   static_assert(THREADS == CHUNK && STRIP % CHUNK == 0);
-  __shared__ uint32 kept_bits[STRIP / WARP];
+  // A pass reads one copy and writes the other, so they are equal once a chunk is settled. Word 0
+  // is what an absent entry reads.
+  __shared__ uint32 kept_bits[2][1 + STRIP / WARP];
   const int32 thread = threadIdx.x, lane = thread % WARP, warp = thread / WARP;
   const auto state_of = [&](int32 rank) { return rank < p.stop ? load(p.states + rank) : DROPPED; };
+  if (thread < 2) kept_bits[thread][0] = 0;
+  __syncthreads();
   int32 found = p.found_before();
   uint32 next_state = state_of(p.start + thread);
   for (int32 first = p.start; first < p.stop && found < p.size; first += CHUNK) {
@@ -52,21 +54,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) sweep_strip(const Candidat
     const Batch near = load_batch(p, rank, 0, near_end);
     const int32 box = load_or_zero<1>(p.box_of_rank + rank, is_left)[0];
     next_state = state_of(rank + CHUNK);
-    is_left = is_left && !meets_kept(p, kept_bits, rank, far, NEAR_SLOTS, far_end);
+    is_left = is_left && !meets_kept(p, kept_bits[0], rank, far, NEAR_SLOTS, far_end);
 
-    uint32* chunk_bits = kept_bits + (first - p.start) / WARP;
-    bool is_kept = is_left, has_changed;
+    const int32 first_word = 1 + (first - p.start) / WARP;
+    bool is_kept = is_left, has_changed = true;
     uint32 warp_bits;
-    do {
+    for (int copy = 0;; copy ^= 1) {
       warp_bits = __ballot_sync(ALL_LANES, is_kept);
-      if (lane == 0) chunk_bits[warp] = warp_bits;
-      __syncthreads();
+      if (lane == 0) kept_bits[copy][first_word + warp] = warp_bits;
+      if (!__syncthreads_or(has_changed)) break;
       const bool was_kept = is_kept;
-      if (is_left && near_end) is_kept = !meets_kept(p, kept_bits, rank, near, 0, near_end);
-      has_changed = __syncthreads_or(is_kept != was_kept);
-    } while (has_changed);
+      if (is_left && near_end) is_kept = !meets_kept(p, kept_bits[copy], rank, near, 0, near_end);
+      has_changed = is_kept != was_kept;
+    }
 
-    const int32 sums = running_sum(lane < NEAR_SLOTS ? __popc(chunk_bits[lane]) : 0);
+    const int32 sums = running_sum(lane < NEAR_SLOTS ? __popc(kept_bits[0][first_word + lane]) : 0);
     const int32 place = found + __shfl_sync(ALL_LANES, sums, warp) - __popc(warp_bits >> lane);
     found = lesser(found + __shfl_sync(ALL_LANES, sums, WARP - 1), p.size);
     if (is_kept && place < p.size) p.kept_ranks[place] = rank, p.kept[place] = box;

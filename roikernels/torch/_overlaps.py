@@ -1,10 +1,12 @@
 """Overlaps and suppression on tensors. One op serves upright and rotated boxes."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from roikernels._inputs import options
@@ -16,11 +18,14 @@ from roikernels.torch._arguments import traced
 from roikernels.torch._array_ops import ArrayOp, run
 from roikernels.torch._calls import bare, require_tensor, to_tensor
 from roikernels.torch._library import is_jit_tracing, is_transformed
+from roikernels.torch._memory import as_tensor, view
 from roikernels.torch._plain import overlaps as plain
 
 __all__ = ["box_iou", "box_iou_rotated", "nms", "nms_rotated"]
 
 _measure, _suppress = replayed(overlap_call.measure), replayed(overlap_call.suppress)
+_HAS_CUDA = not torch.version.hip  # ROCm's devices are called "cuda" too
+_compiler_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def _real(boxes: Tensor) -> torch.dtype:
@@ -35,7 +40,7 @@ def _overlap_shape(boxes: Tensor, others: Tensor, paired: bool, *_: Any) -> Tens
 def _composed_overlaps(
     boxes: Tensor, others: Tensor, paired: bool, over: str, clockwise: Any, *_: Any, for_onnx: bool
 ) -> Tensor:
-    pair = [t.detach().to(boxes.device, _real(boxes)) for t in (boxes, others)]
+    pair = [t.to(boxes.device, _real(boxes)) for t in (boxes, others)]
     pair = [t if t.dim() == 2 else t.reshape(0, 4 if clockwise is None else 5) for t in pair]
     return plain.overlaps(pair[0], pair[1], paired, over == "first", clockwise)
 
@@ -52,13 +57,18 @@ _OVERLAPS = ArrayOp(
 )
 
 
+@lru_cache(maxsize=64)
+def _rounded_down(number: float) -> float:
+    narrow = np.float32(number)
+    return float(np.nextafter(narrow, 0)) if float(narrow) > number else number
+
+
 def _kept(
     boxes: Any, scores: Any, groups: Any, threshold: float, size: Any, clockwise: Any, drop_in: bool
 ) -> Any:
     if drop_in and isinstance(boxes, np.ndarray) and boxes.dtype == np.float32:
         # On the CPU alone, torchvision compares a float32 overlap with a float64 threshold.
-        narrow = np.float32(threshold)
-        threshold = float(np.nextafter(narrow, 0)) if float(narrow) > threshold else threshold
+        threshold = _rounded_down(threshold)
     elif size is None and not isinstance(boxes, np.ndarray) and _is_capturing(boxes.owner):
         raise RuntimeError("a CUDA graph cannot wait for the number of kept boxes: pass size")
     return _suppress(boxes, scores, threshold, groups, size, clockwise, drop_in)
@@ -86,7 +96,20 @@ _SUPPRESSION = ArrayOp(
 
 
 def _composed_suppression(*arguments: Any, for_onnx: bool = False) -> Any:
-    return NotImplemented
+    """PyTorch has no op to build it of, so only ONNX gets anything but our own."""
+    if not for_onnx:
+        return NotImplemented
+    boxes, scores, groups, threshold, size, clockwise, _ = arguments
+    if clockwise is not None:
+        raise NotImplementedError(
+            "ONNX has no rotated suppression: run nms_rotated after the model"
+        )
+    with _portable.quiet_tracer():
+        outlines = [
+            _portable.outline(t, name) for t, name in zip(arguments, NMS.arrays, strict=False)
+        ]
+        _kept(*outlines, threshold, None, None, False)
+    return plain.onnx_suppression(boxes, scores, groups, threshold, size)
 
 
 def _suppression_on_host(boxes: Tensor, scores: Tensor, groups: Any, *others: Any) -> Any:
@@ -99,26 +122,32 @@ _portable.register(_SUPPRESSION, _composed_suppression, _suppression_on_host)
 
 
 def is_direct(*tensors: Any) -> bool:
-    """Whether nothing could tell if the dispatcher is skipped, which halves a small call's time."""
+    """Whether nothing could tell if the dispatcher is skipped, which is half of a small call."""
     if torch.compiler.is_compiling() or is_jit_tracing() or is_transformed():
         return False
     for tensor in tensors:
-        if type(tensor) is not Tensor or not _portable.is_served_directly(tensor):
+        if type(tensor) is not Tensor or not (tensor.is_cpu or (tensor.is_cuda and _HAS_CUDA)):
             return False
-    return not (has_torch_function(tensors) or torch._C._len_torch_dispatch_stack())
+        if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
+            return False
+    is_watched = torch._C._len_torch_dispatch_stack() or _compiler_hook() is not None
+    return not (is_watched or has_torch_function(tensors))
 
 
-def _tensor(value: Any, name: str) -> Tensor:
-    return to_tensor(value, name)
+def needs_derivative(boxes: Tensor, others: Tensor) -> bool:
+    is_recorded = (boxes.requires_grad or others.requires_grad) and torch.is_grad_enabled()
+    return is_recorded or forward_ad._current_level >= 0
 
 
 @torch.fx.wrap
 def measure(
     boxes: Any, others: Any, paired: Any, over: Any, clockwise: Any, drop_in: bool = False
 ) -> Tensor:
-    """`clockwise` is None for upright boxes."""
-    boxes, others = bare(require_tensor(boxes, "boxes")), to_tensor(others, "others")
+    """`clockwise` is None for upright boxes. A `drop_in` call raises for no value."""
     given = options.flag(paired, "paired"), overlap_call.read_over(over), clockwise, drop_in
+    if is_direct(boxes, others) and not needs_derivative(boxes, others):
+        return as_tensor(_measure(view(boxes, "boxes"), view(others, "others"), *given))
+    boxes, others = bare(require_tensor(boxes, "boxes")), to_tensor(others, "others")
     result: Tensor = run(_OVERLAPS, boxes, others, *given)
     return result
 
@@ -133,10 +162,16 @@ def suppress(
     clockwise: Any,
     drop_in: bool = False,
 ) -> Tensor:
-    """`clockwise` is None for upright boxes."""
-    if torch.compiler.is_compiling():
-        threshold, size = traced(threshold, "iou_threshold"), traced(size, "size")
-    given = overlap_call.read_threshold(threshold), overlap_call.read_size(size), clockwise, drop_in
+    """As for `measure`."""
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling:
+        threshold, size = traced(threshold, "iou_threshold"), traced(size, "size", True)
+    if not (is_compiling and type(size) in (int, torch.SymInt)):  # the op checks a symbol
+        size = overlap_call.read_size(size)
+    given = overlap_call.read_threshold(threshold), size, clockwise, drop_in
+    if is_direct(boxes, scores) if groups is None else is_direct(boxes, scores, groups):
+        groups = None if groups is None else view(groups, "groups")
+        return as_tensor(_kept(view(boxes, "boxes"), view(scores, "scores"), groups, *given))
     boxes, scores = bare(require_tensor(boxes, "boxes")), to_tensor(scores, "scores")
     groups = None if groups is None else to_tensor(groups, "groups").detach()
     result: Tensor = run(_SUPPRESSION, boxes.detach(), scores.detach(), groups, *given)

@@ -1,4 +1,4 @@
-"""The RoI operators of `torchvision.ops`, with its signatures and defaults.
+"""The RoI operators, overlaps and suppression of `torchvision.ops`, with its signatures.
 
 As there, `input` is (N, C, H, W), and boxes are (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set
 per image. Results are contiguous, boxes get no gradient, and odd boxes give no warning.
@@ -10,6 +10,7 @@ from roikernels._ops.window_call import Sizes as _Sizes
 from roikernels.torch import _drop_in, _script
 from roikernels.torch._modules import Configured as _Configured
 from roikernels.torch._pyramid import MultiScaleRoIAlign, _LevelMapper
+from roikernels.torch._vision_boxes import batched_nms, box_iou, nms
 
 __all__ = [
     "MultiScaleRoIAlign",
@@ -17,6 +18,9 @@ __all__ = [
     "PSRoIPool",
     "RoIAlign",
     "RoIPool",
+    "batched_nms",
+    "box_iou",
+    "nms",
     "ps_roi_align",
     "ps_roi_pool",
     "roi_align",
@@ -25,6 +29,7 @@ __all__ = [
 
 # So that pickles name no private module.
 MultiScaleRoIAlign.__module__ = _LevelMapper.__module__ = __name__
+batched_nms.__module__ = box_iou.__module__ = nms.__module__ = __name__
 
 
 def roi_align(

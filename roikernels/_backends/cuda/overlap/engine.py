@@ -29,6 +29,7 @@ _PER_BOX = {
     "box_of_rank": 4,
     "records": 0,
     "bounds": 16,
+    "cores": 16,
     "group_keys": 8,
     "states": 4,
     "kept_ranks": 4,
@@ -95,7 +96,7 @@ def plan_sweep(is_rotated: bool, real: DType) -> SweepPlans:
             "sort", "sort_tiles", tuning.SORT_THREADS, TILE=tuning.SORT_TILE, SHARERS=tuning.SHARERS
         ),
         plan("rank", "rank_boxes", tuning.RANK_THREADS, TILE=tuning.SORT_TILE),
-        plan("clashes", "find_clashes", tuning.CLASH_THREADS),
+        plan("clashes", "find_clashes", tuning.CLASH_THREADS[is_rotated]),
         # It reads no box, so one kernel serves every kind.
         plan("sweep", "sweep_strip", tuning.CHUNK, STRIP=tuning.STRIP, REAL="float32", ROTATED=0),
     )
@@ -127,7 +128,7 @@ class Overlap:
         runtime, real, count, size = self.runtime, job.real, boxes.shape[0], kept.shape[0]
         plans = plan_sweep(job.turn is not None, real)
         found = runtime.empty((1,), INT64, (INT64.itemsize,))
-        strip, tile = min(count, tuning.STRIP), tuning.CLASH_THREADS
+        strip, tile = min(count, tuning.STRIP), plans.clashes.block[0]
         slots = ceil_div(strip, tuning.CHUNK) * tuning.CHUNK // WARP
         record_bytes, starts = (8 if job.turn else 4) * real.itemsize, [0]
         for item_bytes in _PER_BOX.values():

@@ -7,11 +7,12 @@ TABLE_BLOCKS = 1056
 
 # Boxes are sorted in tiles by counting, whose cost grows with the tile, and then merged by a search
 # of every other tile.
-SORT_TILE = 1024
+SORT_TILE = 512
 SORT_THREADS = 256
 SHARERS = 8
 RANK_THREADS = 320  # nine warps search, so up to ten tiles take one search each
 
-CLASH_THREADS = 128
+# Upright, then rotated. A rotated overlap is long, so its threads get fewer pairs.
+CLASH_THREADS = (128, 32)
 CHUNK = 1024  # the largest block
 STRIP = 12 * CHUNK  # whose lists of clashes take 38 MB

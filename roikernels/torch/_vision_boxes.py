@@ -1,0 +1,149 @@
+"""The drop-in's overlaps and suppression. Like torchvision's, they raise for no box or score.
+
+The `_scripted` functions are what `torch.jit.script` compiles. Saved programs name the ops that
+they call, so those schemas must never change.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roikernels.torch._calls import bare, require_tensor
+from roikernels.torch._overlaps import is_direct, measure, needs_derivative, suppress
+
+
+def _scripted_batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: int | float
+) -> Tensor:
+    threshold = float(iou_threshold) if isinstance(iou_threshold, int) else iou_threshold
+    groups = None if idxs is None else idxs.detach()
+    kept: Tensor = torch.ops.roikernels.nms_forward(
+        boxes.detach(), scores.detach(), groups, min(threshold, 1.0), None, None, True
+    )
+    return kept
+
+
+def _scripted_nms(boxes: Tensor, scores: Tensor, iou_threshold: int | float) -> Tensor:
+    return _scripted_batched_nms(boxes, scores, None, iou_threshold)
+
+
+def _at_most_one(threshold: Any) -> Any:
+    """Any threshold from 1 up keeps every box."""
+    return 1.0 if isinstance(threshold, (int, float)) and threshold > 1 else threshold
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """`roikernels.nms` with torchvision's arguments.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch.vision as vision
+    >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
+    >>> vision.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), 0.5)
+    tensor([1, 2])
+    """
+    return suppress(boxes, scores, _at_most_one(iou_threshold), None, None, None, True)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`roikernels.nms` with torchvision's arguments, and `idxs` as its `groups`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch.vision as vision
+    >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [1, 0, 11, 11]])
+    >>> vision.batched_nms(boxes, torch.tensor([0.8, 0.9, 0.7]), torch.tensor([3, 7, 7]), 0.5)
+    tensor([1, 0])
+    """
+    return suppress(boxes, scores, _at_most_one(iou_threshold), idxs, None, None, True)
+
+
+def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
+    """As x1, y1, x2, y2, or if rotated as cx, cy, width, height and an angle in radians."""
+    numbers = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "xyxyxyxy": 8}
+    if fmt not in numbers:
+        raise ValueError(f"fmt must be one of {', '.join(numbers.keys())}, got {fmt}")
+    if not torch.jit.is_tracing() and (boxes.dim() < 2 or boxes.shape[-1] != numbers[fmt]):
+        raise ValueError(
+            f"{name} must have shape (..., K, {numbers[fmt]}) as {fmt}, got {list(boxes.shape)}"
+        )
+    if fmt == "xyxy":
+        return boxes
+    point, sides = boxes[..., :2], boxes[..., 2:4]
+    if fmt == "xywh":
+        return torch.cat([point, point + sides], -1)
+    if fmt == "cxcywh":
+        return torch.cat([point - sides / 2, point + sides / 2], -1)
+    if fmt == "xyxyxyxy":
+        top, right = boxes[..., 2:4] - point, boxes[..., 4:6] - boxes[..., 2:4]
+        sides = torch.stack([top.square().sum(-1).sqrt(), right.square().sum(-1).sqrt()], -1)
+        angle = torch.atan2(-top[..., 1:], top[..., :1])
+    else:
+        angle = boxes[..., 4:] * (math.pi / 180)
+    if fmt != "cxcywhr":  # from the first corner to the centre
+        cos, sin = angle.cos(), angle.sin()
+        across, down = torch.cat([cos, -sin], -1), torch.cat([sin, cos], -1)
+        point = point + (across * sides[..., :1] + down * sides[..., 1:]) / 2
+    return torch.cat([point, sides, angle], -1)
+
+
+def _in_one_form(boxes1: Tensor, boxes2: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
+    is_wide = boxes1.dtype == torch.float64 or boxes2.dtype == torch.float64
+    real = torch.float64 if is_wide else torch.float32
+    return _converted(boxes1.to(real), fmt, "boxes1"), _converted(boxes2.to(real), fmt, "boxes2")
+
+
+def _is_rotated(fmt: str) -> bool:
+    return fmt not in ["xyxy", "xywh", "cxcywh"]
+
+
+def _differentiable_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """With any leading axes, and with torchvision's derivatives where edges coincide."""
+    a, b = boxes.unsqueeze(-2).unbind(-1), others.unsqueeze(-3).unbind(-1)
+    width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).clamp(min=0)
+    shared = width * (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).clamp(min=0)
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    return shared / union.masked_fill(union <= 0, 1.0)
+
+
+def _scripted_box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
+    boxes, others = _in_one_form(boxes1, boxes2, fmt)
+    if not _is_rotated(fmt):
+        return _differentiable_iou(boxes, others)
+    result: Tensor = torch.ops.roikernels.box_iou_forward(
+        boxes, others, False, "union", False, True
+    )
+    return result
+
+
+@torch.fx.wrap
+def _iou(boxes1: Any, boxes2: Any, fmt: str) -> Tensor:
+    given = bare(require_tensor(boxes1, "boxes1")), bare(require_tensor(boxes2, "boxes2"))
+    boxes, others = _in_one_form(*given, fmt)
+    if _is_rotated(fmt):
+        return measure(boxes, others, False, "union", False, True)
+    is_plain = boxes.dim() == others.dim() == 2 and is_direct(boxes, others)
+    if is_plain and not needs_derivative(boxes, others):
+        return measure(boxes, others, False, "union", None, True)
+    return _differentiable_iou(boxes, others)
+
+
+def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
+    """`roikernels.box_iou` or `box_iou_rotated`, with torchvision's arguments and formats.
+
+    Upright boxes can have leading axes, and get gradients. Such calls run in PyTorch's own ops.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch.vision as vision
+    >>> vision.box_iou(torch.tensor([[0.0, 0, 4, 4]]), torch.tensor([[2.0, 2, 2, 2]]), "xywh")
+    tensor([[0.2500]])
+    """
+    return _iou(boxes1, boxes2, fmt)
+
+
+for _function in nms, batched_nms, box_iou:
+    _twin = globals()[f"_scripted_{_function.__name__}"]
+    setattr(_function, "__prepare_scriptable__", lambda twin=_twin: twin)  # noqa: B010

@@ -1,0 +1,171 @@
+"""Suppression of a detector's proposals, and the rotated boxes of an aerial picture."""
+
+from functools import partial
+
+import numpy as np
+
+import roikernels as rk
+from tests.benchmarks.peer import Peer
+from tests.benchmarks.rows.row import ArrayData, ArrayRow
+
+_PICTURE = 1333, 800
+
+
+def crowd(rng, count, objects, rotated):
+    """float32 boxes around some objects, whose sides have a median of 70 pixels."""
+    side, stretch = rng.lognormal(np.log(70), 0.6, objects), 3 ** rng.uniform(-0.5, 0.5, objects)
+    sides = np.stack([side * stretch, side / stretch], 1)
+    centres, angles = rng.uniform(0, _PICTURE, (objects, 2)), rng.uniform(-np.pi, np.pi, objects)
+    owner, jitter = rng.integers(objects, size=count), rng.normal(0, 0.1, (count, 5))
+    centres = centres[owner] + jitter[:, :2] * sides[owner]
+    sides = sides[owner] * np.exp(jitter[:, 2:4])
+    if rotated:
+        return np.column_stack([centres, sides, angles[owner] + jitter[:, 4]]).astype(np.float32)
+    return np.hstack([centres - sides / 2, centres + sides / 2]).astype(np.float32)
+
+
+def _scores(rng, count):
+    return ((1 + rng.permutation(count)) / count).astype(np.float32)
+
+
+def _proposals(dtype, piled, small):
+    rng, count = np.random.default_rng(0), 300 if small else 8800
+    arrays = {"boxes": crowd(rng, count, count * 300 // 8800, False), "scores": _scores(rng, count)}
+    return ArrayData(
+        "nms", {**arrays, "groups": rng.integers(5, size=count)}, {"iou_threshold": 0.7}
+    )
+
+
+def _aerial(dtype, piled, small):
+    rng, count = np.random.default_rng(0), 200 if small else 2000
+    arrays = {"boxes": crowd(rng, count, count * 3 // 20, True), "scores": _scores(rng, count)}
+    return ArrayData("nms_rotated", arrays, {"iou_threshold": 0.1})
+
+
+def _aerial_pairs(dtype, piled, small):
+    count = 200 if small else 2000
+    boxes = crowd(np.random.default_rng(0), count + 100, count * 3 // 20, True)
+    return ArrayData("box_iou_rotated", {"boxes": boxes[:count], "others": boxes[count:]})
+
+
+def batched_nms(data):
+    from torchvision import ops
+
+    return partial(ops.batched_nms, *data.arrays.values(), data.options["iou_threshold"])
+
+
+def _opencv(data):
+    import cv2
+
+    rectangles = [
+        ((x, y), (w, h), -np.degrees(a)) for x, y, w, h, a in data.arrays["boxes"].tolist()
+    ]
+    scores, threshold = data.arrays["scores"].tolist(), data.options["iou_threshold"]
+    return partial(cv2.dnn.NMSBoxesRotated, rectangles, scores, 0, threshold)
+
+
+def _shapely(data):
+    import shapely
+
+    def polygons(boxes):
+        corners = (
+            np.array([-1, 1, 1, -1]) * boxes[:, 2:3] + np.array([-1j, -1j, 1j, 1j]) * boxes[:, 3:4]
+        )
+        corners = corners / 2 * np.exp(-1j * boxes[:, 4:].astype(float))
+        return shapely.polygons(np.stack([corners.real, corners.imag], -1) + boxes[:, None, :2])
+
+    boxes, others = map(polygons, data.arrays.values())
+
+    def overlaps():
+        rows, columns = shapely.STRtree(others).query(boxes, "intersects")
+        shared = shapely.area(shapely.intersection(boxes[rows], others[columns]))
+        table = np.zeros((len(boxes), len(others)), np.float32)
+        areas = shapely.area(boxes)[rows] + shapely.area(others)[columns]
+        table[rows, columns] = shared / (areas - shared)
+        return table
+
+    return overlaps
+
+
+def torchvision_rotated(data):
+    import torch
+    from torchvision import ops
+
+    pair = [torch.cat([a[:, :4], a[:, 4:].rad2deg()], 1) for a in data.arrays.values()]
+    return partial(ops.box_iou, *pair, "cxcywhr")
+
+
+ROWS = {
+    "proposals": ArrayRow(
+        "Proposals",
+        "nms",
+        _proposals,
+        (Peer("torchvision", "rows.overlaps.batched_nms"),),
+        cpu_targets=(5,),
+        gpu_targets=(2,),
+        dtype="float32",
+    ),
+    "aerial": ArrayRow(
+        "Aerial",
+        "nms_rotated",
+        _aerial,
+        (Peer("OpenCV", _opencv, ("cpu",)),),
+        cpu_targets=(10,),
+        dtype="float32",
+    ),
+    "aerial_pairs": ArrayRow(
+        "Aerial overlaps",
+        "box_iou_rotated",
+        _aerial_pairs,
+        (
+            Peer("Shapely", _shapely, ("cpu",)),
+            Peer("torchvision", "rows.overlaps.torchvision_rotated", ("cpu",)),
+        ),
+        cpu_targets=(10,),
+        dtype="float32",
+    ),
+}
+
+
+def odd_calls(rng):
+    """Varied ordinary calls, each as its title, ours, a peer's name and that peer's."""
+    import torch
+    from torchvision import ops
+
+    for count in 10, 30, 100, 300, 1000, 4000, 20000:
+        objects, threshold = (
+            max(count // rng.integers(2, 30), 1),
+            rng.choice([0.3, 0.5, 0.7]).item(),
+        )
+        boxes, scores = crowd(rng, count, objects, False), _scores(rng, count)
+        groups = rng.integers(rng.choice([3, 80]), size=count)
+        tensors = [torch.from_numpy(a) for a in (boxes, scores, groups)]
+        title, ours = f"nms of {count} at {threshold}", partial(rk.nms, boxes, scores, threshold)
+        yield title, ours, "torchvision", partial(ops.nms, *tensors[:2], threshold)
+        theirs = partial(ops.batched_nms, *tensors, threshold)
+        yield f"{title} in groups", partial(ours, groups=groups), "torchvision", theirs
+
+        others = crowd(rng, rng.choice([1, 7, 40, 300]), objects, False)
+        ours = partial(rk.box_iou, boxes, others)
+        theirs = partial(ops.box_iou, tensors[0], torch.from_numpy(others))
+        yield f"box_iou of {count} by {len(others)}", ours, "torchvision", theirs
+        if count > 1000:
+            continue
+        boxes, others = np.split(crowd(rng, count + len(others), objects, True), [count])
+        data = ArrayData(
+            "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}
+        )
+        yield (
+            f"nms_rotated of {count} at {threshold}",
+            data.call("forward"),
+            "OpenCV",
+            _opencv(data),
+        )
+        data = ArrayData("box_iou_rotated", {"boxes": boxes, "others": others})
+        title = f"box_iou_rotated of {count} by {len(others)}"
+        yield (
+            title,
+            data.call("forward"),
+            "torchvision",
+            torchvision_rotated(data.map(torch.from_numpy)),
+        )
