@@ -1,7 +1,8 @@
 // Reads boxes of any form, strides and type, and writes the form of boxes.cuh. A thread owns a box.
 // A launch takes up to MAX_PARTS arrays of boxes and MAX_LEVELS levels. Further levels follow in
 // later launches, each of which rewrites the boxes that belong to one of its own.
-// Macros: REAL (the type written), NUMBERS (in a box: 4, 5 or 8), THREADS (in a block).
+// Macros: REAL (the type written), NUMBERS (4, 5 or 8 in a box, 6 or 9 in a matrix), and
+// THREADS (in a block).
 #pragma once
 
 #include "../common/any_type.cuh"
@@ -19,10 +20,12 @@ struct Column {
   DEVICE double at(int64 row) const { return load_real(first + row * stride, type); }
 };
 
-// One array of boxes. Number n lies n / 2 pair strides and n % 2 number strides into its row.
+constexpr int GROUP = NUMBERS % 3 ? 2 : 3;  // the numbers of a point, or of a matrix's row
+
+// One array of boxes. Number n lies n / GROUP group strides and n % GROUP number strides into it.
 struct Part {
   const uint8* first;  // after any image column
-  int64 row_stride, pair_stride, number_stride;
+  int64 row_stride, group_stride, number_stride;
   int32 first_box, type;
 };
 
@@ -96,7 +99,7 @@ DEVICE void normalise(const NormaliseParams& p, Use use) {
     const Part part = p.parts[index];
     const uint8* row = part.first + (k - part.first_box) * part.row_stride;
     Pack<REAL, NUMBERS> box = load_reals<REAL, NUMBERS>(
-        [&](int n) { return row + n / 2 * part.pair_stride + n % 2 * part.number_stride; },
+        [&](int n) { return row + n / GROUP * part.group_stride + n % GROUP * part.number_stride; },
         part.type);
 
     int32 image = p.first_part + index < p.images ? p.first_part + index : -1;

@@ -26,6 +26,18 @@ class BoxKind:
     are_odd: Callable[[HostArray], HostArray]  # usable, but probably a mistake
     oddity: str  # completes "3 of 8 boxes ..."
     advice: str
+    name: str = "boxes"  # of the argument
+    anchor: str = "x"  # the argument whose device decides
+    all_off: str = (
+        "all boxes lie off the map, whose width is {} and height {}. Check spatial_scale, which "
+        "takes box coordinates to the map's pixels, and channel_axis, which must be -1 for "
+        "(N, H, W, C)"
+    )
+
+    @property
+    def is_matrix(self) -> bool:
+        """Then it comes as (2, 3) or (3, 3), and never with an image column."""
+        return not self.lengths
 
 
 class Reach(NamedTuple):

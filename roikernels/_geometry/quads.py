@@ -42,6 +42,26 @@ def least_stretch(corners: HostArray) -> HostArray:
     return np.where(turns.min(axis=0) > 0, turns.prod(axis=0) / turns.max(axis=0) ** 3, np.inf)
 
 
+def from_unit_square(corners: HostArray) -> HostArray:
+    """(3, 3, K) float64: the maps (a u + b v + origin) / (g u + h v + 1)."""
+    origin, right, far, bottom = _points(corners).T
+    skew, from_right, from_bottom = origin - right + far - bottom, right - far, bottom - far
+    area = _cross(from_right, from_bottom)
+    g, h = _cross(skew, from_bottom) / area, _cross(from_right, skew) / area
+    a, b = right - origin + g * right, bottom - origin + h * bottom
+    matrix = np.array([[a.real, b.real, origin.real], [a.imag, b.imag, origin.imag], [g, h, g]])
+    matrix[2, 2] = 1
+    return matrix
+
+
+def side_lengths(corners: HostArray) -> HostArray:
+    """(4, K): top, right, bottom and left."""
+    points = corners.reshape(-1, 4, 2)
+    squares = np.square(points[:, _NEXT] - points)
+    lengths: HostArray = np.sqrt(squares[..., 0] + squares[..., 1]).T
+    return lengths
+
+
 def rectify(corners: HostArray, size: Size, keep_aspect: bool) -> tuple[HostArray, HostArray]:
     """The float64 matrices (K, 3, 3) and used widths (K,), both 0 for a quad that is not convex."""
     matrices, widths = np.zeros((len(corners), 3, 3)), np.zeros(len(corners), np.int64)
@@ -49,25 +69,15 @@ def rectify(corners: HostArray, size: Size, keep_aspect: bool) -> tuple[HostArra
     corners = corners[convex]
     height, width = size
     used = _used_width(corners, height, width) if keep_aspect else width
-
-    # The unit square's map is (a u + b v + origin) / (g u + h v + 1).
-    origin, right, far, bottom = _points(corners).T
-    skew, from_right, from_bottom = origin - right + far - bottom, right - far, bottom - far
-    area = _cross(from_right, from_bottom)
-    g, h = _cross(skew, from_bottom) / area, _cross(from_right, skew) / area
-    a, b = right - origin + g * right, bottom - origin + h * bottom
-    matrix = np.array([[a.real, b.real, origin.real], [a.imag, b.imag, origin.imag], [g, h, g]])
+    matrix = from_unit_square(corners)
     matrix[:, 0] /= used - 1
     matrix[:, 1] /= height - 1
-    matrix[2, 2] = 1
     matrices[convex], widths[convex] = matrix.transpose(2, 0, 1), used
     return matrices, widths
 
 
 def _used_width(corners: HostArray, height: int, width: int) -> HostArray:
-    points = corners.reshape(-1, 4, 2)
-    squares = np.square(points[:, _NEXT] - points)
-    top, right, bottom, left = np.sqrt(squares[..., 0] + squares[..., 1]).T
+    top, right, bottom, left = side_lengths(corners)
     columns = round_half_away(((top + bottom) / 2) * (height - 1) / ((left + right) / 2)) + 1
     # fmin drops the NaN of a quad so small that its squared sides underflow.
     used: HostArray = np.maximum(np.fmin(columns, width), 2).astype(np.int64)

@@ -62,10 +62,8 @@ def scaled_in_range(
     good = np.abs(scaled) <= limits.COORDINATE
     if not good.all():
         row = int(good.all(axis=1).argmin())
-        raise ValueError(
-            f"{name} row {row} must be finite and, once scaled, within ±2**24, "
-            f"got {coordinates[row].tolist()}"
-        )
+        bound = "" if kind.is_matrix else " and, once scaled, within ±2**24"
+        raise ValueError(f"{name} row {row} must be finite{bound}, got {coordinates[row].tolist()}")
     return scaled
 
 
@@ -98,7 +96,7 @@ def warn_of_slips(
     rows = kind.are_odd(coordinates).nonzero()[0]
     if len(rows):
         _warn(
-            f"{len(rows)} of {len(scaled)} boxes {kind.oddity}, first row {rows[0]}: "
+            f"{len(rows)} of {len(scaled)} {kind.name} {kind.oddity}, first row {rows[0]}: "
             f"{coordinates[rows[0]].tolist()}. {kind.advice}"
         )
 
@@ -108,11 +106,7 @@ def warn_of_slips(
         every_side = np.array(shapes)[0 if level is None else level, :1:-1]
         low, high = kind.bounds(scaled)
         if not ((low < every_side) & (high > -1)).all(axis=1).any():
-            _warn(
-                f"all boxes lie off the map, whose width is {sides[0]} and height {sides[1]}. "
-                "Check spatial_scale, which takes box coordinates to the map's pixels, "
-                "and channel_axis, which must be -1 for (N, H, W, C)"
-            )
+            _warn(kind.all_off.format(*sides))
 
 
 def _warn(message: str) -> None:

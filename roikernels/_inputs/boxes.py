@@ -14,7 +14,7 @@ from roikernels._inputs import box_checks, limits
 from roikernels._inputs.box_forms import BoxForm
 
 
-def read_rows(form: BoxForm, images: int) -> tuple[HostArray, Any] | None:
+def read_rows(form: BoxForm, images: int, name: str = "boxes") -> tuple[HostArray, Any] | None:
     """Host boxes and their images as a `BoxTest` takes them, if they are of the usual forms."""
     parts: list[Any] = form.parts
     if form.levels is not None or not form.total or (form.has_image_column and parts[1:]):
@@ -22,7 +22,8 @@ def read_rows(form: BoxForm, images: int) -> tuple[HostArray, Any] | None:
     if any(part.dtype.itemsize > 8 for part in parts):  # float64 may not hold them
         return None
     with np.errstate(all="ignore"):
-        return joined_rows(parts, FLOAT64), None if form.has_image_column else _images(form, images)
+        image = None if form.has_image_column else _images(form, images, name)
+        return joined_rows(parts, FLOAT64), image
 
 
 def read_boxes(
@@ -38,7 +39,8 @@ def read_boxes(
         return DeviceBoxes(form.parts, form.has_image_column, *form[4:])  # type: ignore[arg-type]
     # Casts of NaN and of huge values are about to be reported as errors.
     with np.errstate(all="ignore"):
-        image, level, images = _images(form, shapes[0][0]), form.levels, shapes[0][0]
+        kind, level, images = geometry.boxes, form.levels, shapes[0][0]
+        image = _images(form, images, kind.name)
         if isinstance(level, np.ndarray):
             level = box_checks.whole_numbers(level, "levels", "the level", len(shapes))
             level = level if len(shapes) > 1 else None
@@ -47,16 +49,18 @@ def read_boxes(
             parts = [_checked_part(form, i, geometry, real) for i in range(len(form.parts))]
             return _on_device(runtime, parts, form.has_image_column, image, form, level)
 
-        kind, rows = geometry.boxes, joined_rows(hosted, real)
+        rows = joined_rows(hosted, real)
         coordinates = rows[:, -kind.numbers :]
         if isinstance(level, DeviceArray):
-            box_checks.scaled_in_range(kind, coordinates, real.type(min(geometry.scales)), "boxes")
+            box_checks.scaled_in_range(
+                kind, coordinates, real.type(min(geometry.scales)), kind.name
+            )
         elif not (runtime and box_checks.look_right(kind, rows, geometry.scales, shapes)):
             coordinates, scales = np.ascontiguousarray(coordinates), np.array(geometry.scales, real)
             if level is None and len(shapes) > 1:
                 level = choose_levels(coordinates, scales, geometry.least_coarse_side())
             scale = scales if level is None else scales[level, None]
-            scaled = box_checks.scaled_in_range(kind, coordinates, scale, "boxes")
+            scaled = box_checks.scaled_in_range(kind, coordinates, scale, kind.name)
             if form.total and not quiet:
                 box_checks.warn_of_slips(kind, coordinates, scaled, shapes, level)
             if runtime is None:
@@ -69,7 +73,7 @@ def read_boxes(
     return _on_device(runtime, [np.ascontiguousarray(coordinates)], False, image, form, level)
 
 
-def _images(form: BoxForm, images: int) -> Array | None:
+def _images(form: BoxForm, images: int, name: str) -> Array | None:
     """Each box's image, or None if only the GPU can tell."""
     if isinstance(form.image_index, np.ndarray):
         return box_checks.whole_numbers(form.image_index, "image_index", "the image", images)
@@ -81,7 +85,7 @@ def _images(form: BoxForm, images: int) -> Array | None:
         first = form.parts[0]
         if len(form.parts) > 1 or isinstance(first, DeviceArray):
             return None
-        return box_checks.whole_numbers(first[:, 0], "boxes", "the image index", images)
+        return box_checks.whole_numbers(first[:, 0], name, "the image index", images)
     if form.is_per_image:
         return np.arange(images).repeat([part.shape[0] for part in form.parts])
     return np.zeros(form.total, np.int64)
@@ -105,7 +109,7 @@ def _checked_part(form: BoxForm, number: int, geometry: RoiGeometry, real: DType
         joined_rows([part], real)[:, -kind.numbers :],
         real.type(min(geometry.scales)),
     )
-    box_checks.scaled_in_range(kind, coordinates, scale, f"boxes[{number}]")
+    box_checks.scaled_in_range(kind, coordinates, scale, f"{kind.name}[{number}]")
     return part.astype(np.float64, order="C")
 
 

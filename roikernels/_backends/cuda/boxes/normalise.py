@@ -38,7 +38,7 @@ class Part(ctypes.Structure):
     _fields_ = (
         ("first", ctypes.c_void_p),
         ("row_stride", ctypes.c_int64),
-        ("pair_stride", ctypes.c_int64),
+        ("group_stride", ctypes.c_int64),
         ("number_stride", ctypes.c_int64),
         ("first_box", ctypes.c_int32),
         ("type", ctypes.c_int32),
@@ -141,9 +141,9 @@ def normalise(runtime: Runtime, job: RoiJob, dense: BoxList, plan: Plan, params:
         strides = part.strides
         step = strides[-1]
         first = part.pointer + step if has_image_column else part.pointer
-        pair = strides[1] if len(strides) == 3 else 2 * step
+        group = strides[1] if len(strides) == 3 else 2 * step
         offset = _FIRST_PART + (number - 1 - first_part) * _PART_BYTES
-        _write_part(params, offset, first, strides[0], pair, step, box, type_code(part.dtype))
+        _write_part(params, offset, first, strides[0], group, step, box, type_code(part.dtype))
         box += part.shape[0]
         if number == len(parts) or number - first_part == MAX_PARTS:
             if box > first_box:

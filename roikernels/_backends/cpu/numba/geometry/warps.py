@@ -9,7 +9,7 @@ import numpy as np
 
 from roikernels._backends.cpu.numba.boxes.slabs import LEFT, LONGEST, READS
 from roikernels._backends.cpu.numba.geometry.upright import round_half_away
-from roikernels._backends.cpu.numba.jit import implements, kernel, plain
+from roikernels._backends.cpu.numba.jit import implements, inline, kernel, plain
 from roikernels._backends.cpu.numba.simd.memory import assign, get
 from roikernels._backends.cpu.numba.warp.samples import clipped
 from roikernels._core.device import HostArray
@@ -43,6 +43,17 @@ def _frame(rule: Any, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tupl
     raise NotImplementedError
 
 
+@inline
+def from_unit_square(corners: tuple[Any, ...]) -> tuple[float, ...]:
+    """The x of a and b, their y, g and h in the map (a u + b v + origin) / (g u + h v + 1)."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = corners
+    skew_x, skew_y = x0 - x1 + x2 - x3, y0 - y1 + y2 - y3
+    area = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
+    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
+    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / area
+    return x1 - x0 + g * x1, x3 - x0 + h * x3, y1 - y0 + g * y1, y3 - y0 + h * y3, g, h
+
+
 @implements(_frame, Quad)
 def _rectify(rule: Quad, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tuple[Matrix, Grid]:
     real, (_, _, rows, used), at = boxes.dtype.type, sizes, 8 * k
@@ -63,19 +74,14 @@ def _rectify(rule: Quad, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> t
     if rule.keep_aspect and columns < used:
         used = max(plain(columns), 2)
 
-    # The unit square's map is (a u + b v + origin) / (g u + h v + 1).
     x0, y0 = np.float64(get(boxes, at) * scale), np.float64(get(boxes, at + 1) * scale)
     x1, y1 = np.float64(get(boxes, at + 2) * scale), np.float64(get(boxes, at + 3) * scale)
     x2, y2 = np.float64(get(boxes, at + 4) * scale), np.float64(get(boxes, at + 5) * scale)
     x3, y3 = np.float64(get(boxes, at + 6) * scale), np.float64(get(boxes, at + 7) * scale)
-    skew_x, skew_y = x0 - x1 + x2 - x3, y0 - y1 + y2 - y3
-    area = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
-    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
-    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / area
+    xu, xv, yu, yv, g, h = from_unit_square((x0, y0, x1, y1, x2, y2, x3, y3))
     u, v = used - 1, rows - 1
-    xu, xv = (x1 - x0 + g * x1) / u, (x3 - x0 + h * x3) / v
-    yu, yv = (y1 - y0 + g * y1) / u, (y3 - y0 + h * y3) / v
-    return (xu, xv, x0, yu, yv, y0, g / u, h / v), (one, one, zero, rows, used, zero)
+    matrix = xu / u, xv / v, x0, yu / u, yv / v, y0, g / u, h / v
+    return matrix, (one, one, zero, rows, used, zero)
 
 
 @implements(_frame, Turned)

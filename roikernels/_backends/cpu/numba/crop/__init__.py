@@ -1,0 +1,1 @@
+"""Crops of a picture, resized and normalised in one pass."""

@@ -1,0 +1,178 @@
+"""The picture of `crop`, and its options."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from roikernels._core.crop import Cropping
+from roikernels._core.device import Array, DeviceArray, DType
+from roikernels._core.geometry import BoxKind
+from roikernels._core.types import FLOAT32, FLOAT64, UINT8, is_floating, native_type
+from roikernels._geometry.crops import matrix_kind
+from roikernels._inputs import arrays, limits, options
+from roikernels._inputs.dlpack import bfloat16
+
+_MOST_CHANNELS = 2**16
+_LARGEST = 1e38  # of an option, which float32 must hold
+_PLAIN = {int, float, bool, str, type(None), type, BoxKind, *map(type, map(np.dtype, "Befd"))}
+
+
+def read_picture(value: Any) -> Array:
+    """A view with the axes (N, H, W, C)."""
+    if type(value) is not np.ndarray and _is_pillow(value):
+        value = np.asarray(value.convert() if value.mode == "P" else value)  # colours, not indices
+    picture = arrays.read_data(value, "image")
+    given = picture.shape
+    check_picture_rank(given)
+    batch, channel = (1,) * (len(given) < 4), (1,) * (len(given) < 3)
+    shape = (*batch, *given, *channel)
+    if not (0 < shape[1] <= limits.COORDINATE and 0 < shape[2] <= limits.COORDINATE):
+        raise ValueError(f"image must have 1 to 2**24 pixels a side, got shape {given}")
+    if shape[3] > _MOST_CHANNELS:
+        raise ValueError(f"image must have at most {_MOST_CHANNELS} channels, got shape {given}")
+    if isinstance(picture, DeviceArray):
+        strides = (*[0] * len(batch), *picture.strides, *[0] * len(channel))
+        return DeviceArray(
+            picture.pointer, shape, strides, picture.dtype, picture.runtime, picture.owner
+        )
+    if not (picture.dtype.isnative and picture.flags.aligned):
+        picture = picture.astype(native_type(picture.dtype))
+    return picture.reshape(shape)
+
+
+def check_picture_rank(shape: Any) -> None:
+    if not 2 <= len(shape) <= 4:
+        raise ValueError(
+            f"image must have the axes (H, W), (H, W, C) or (N, H, W, C), got shape {shape}"
+        )
+
+
+def _is_pillow(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+@lru_cache(maxsize=256)
+def _known(*key: Any) -> list[Cropping]:
+    return []
+
+
+def describe_crop(*given: Any) -> Cropping:
+    """`_describe`, which is spared options that it has seen, lists and arrays among them."""
+    key: list[Any] = []
+    for value in given:
+        if type(value) is np.ndarray and value.size <= limits.ROW:
+            key.append(value.shape)
+            value = value.ravel().tolist()
+        key.append(type(value))
+        if type(value) is list or type(value) is tuple:
+            kinds, value = tuple(map(type, value)), tuple(value)
+            if not _PLAIN.issuperset(kinds):
+                return _describe(*given)
+            key.append(kinds)  # 1, 1.0 and True are equal, but not all are accepted
+        elif type(value) not in _PLAIN:
+            return _describe(*given)
+        key.append(value)
+    known = _known(*key)
+    if not known:
+        known.append(_describe(*given))
+    return known[0]
+
+
+def _describe(
+    kind: BoxKind,
+    matrix_rows: int,
+    picture_channels: int,
+    output_size: Any,
+    keep_aspect: Any,
+    antialias: Any,
+    border: Any,
+    fill: Any,
+    channels: Any,
+    mean: Any,
+    std: Any,
+    dtype: Any,
+    channels_first: Any,
+) -> Cropping:
+    size, keep_aspect = options.size(output_size), options.flag(keep_aspect, "keep_aspect")
+    if keep_aspect and kind.is_matrix:
+        raise ValueError("keep_aspect must be False with matrices, which set the whole crop")
+    chosen = tuple(range(picture_channels)) if channels is None else read_channels(channels)
+    if max(chosen, default=-1) >= picture_channels:
+        raise ValueError(
+            f"channels must be below {picture_channels}, the number that image has, "
+            f"got {options.shown(chosen)}"
+        )
+    fill, mean, std = (
+        _per_channel(value, name, len(chosen))
+        for value, name in ((fill, "fill"), (mean, "mean"), (std, "std"))
+    )
+    if any(abs(each) < 1 / _LARGEST for each in std):
+        raise ValueError(f"std must not be 0, nor within 1e-38 of it, got {options.shown(std)}")
+    replicate = options.choice(border, "border", ("constant", "replicate")) == "replicate"
+    dtype = output_type(dtype)
+    return Cropping(
+        size=size,
+        scales=(1.0,),
+        kind=matrix_kind(matrix_rows, size) if kind.is_matrix else kind,
+        keep_aspect=keep_aspect,
+        antialias=options.flag(antialias, "antialias"),
+        replicate=replicate,
+        channels=chosen,
+        fill=(0.0,) * len(chosen) if replicate else fill,
+        mean=mean,
+        gain=tuple([1 / each for each in std]),
+        dtype=dtype,
+        real=FLOAT64 if dtype == FLOAT64 else FLOAT32,
+        channels_first=options.flag(channels_first, "channels_first"),
+    )
+
+
+def _items(value: Any, name: str) -> list[Any]:
+    """A number, or those along one axis: a mean may be shaped (3, 1, 1) for broadcasting."""
+    value = options.listed(value, name)
+    if not options.is_sequence(value):
+        return [value]
+    if value[_MOST_CHANNELS:]:
+        raise ValueError(f"{name} must be a few numbers, got {options.shown(value)}")
+    for _ in range(limits.LIST_DEPTH):
+        if len(value) == 1 and options.is_sequence(value[0]):
+            value = value[0]
+        elif value and all(options.is_sequence(item) and len(item) == 1 for item in value):
+            value = [item[0] for item in value]
+    return list(value)
+
+
+def read_channels(value: Any) -> tuple[int, ...]:
+    items = _items(value, "channels")
+    return tuple([options.integer(item, "channels", 0, _MOST_CHANNELS) for item in items])
+
+
+def read_numbers(value: Any, name: str) -> tuple[float, ...]:
+    return tuple([options.finite(item, name) for item in _items(value, name)])
+
+
+def _per_channel(value: Any, name: str, count: int) -> tuple[float, ...]:
+    numbers = read_numbers(value, name)
+    if len(numbers) not in (1, count):
+        raise ValueError(
+            f"{name} must be a number or {count} of them, one per output channel, "
+            f"got {options.shown(numbers)}"
+        )
+    if any(abs(number) > _LARGEST for number in numbers):
+        raise ValueError(f"{name} must be within ±1e38, got {options.shown(numbers)}")
+    return numbers * count if len(numbers) == 1 else numbers
+
+
+def output_type(value: Any) -> DType:
+    refusal = TypeError(
+        f"dtype must be float16, bfloat16, float32, float64 or uint8, got {options.shown(value)}"
+    )
+    try:
+        dtype: DType = bfloat16() if str(value) == "bfloat16" else np.dtype(value)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if value is None or not dtype.isnative or not (is_floating(dtype) or dtype == UINT8):
+        raise refusal
+    return dtype
