@@ -109,7 +109,7 @@ def _composed_suppression(*arguments: Any, for_onnx: bool = False) -> Any:
             _portable.outline(t, name) for t, name in zip(arguments, NMS.arrays, strict=False)
         ]
         _kept(*outlines, threshold, None, None, False)
-    return plain.onnx_suppression(boxes, scores, groups, threshold, size)
+        return plain.onnx_suppression(boxes, scores, groups, threshold, size)
 
 
 def _suppression_on_host(boxes: Tensor, scores: Tensor, groups: Any, *others: Any) -> Any:

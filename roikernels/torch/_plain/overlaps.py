@@ -52,7 +52,7 @@ def _selected(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     if is_jit_tracing():
         rows: Tensor = _TracedNode.apply(*inputs)
     else:
-        shape = (scores[:, :, None] > 0).nonzero().shape  # only for a size that is not yet known
+        shape = scores.sum(0).nonzero().shape[0], 3  # only to name a size that is not yet known
         rows = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=shape)
     return rows[:, 2]
 
@@ -77,7 +77,8 @@ def onnx_suppression(
         labels = groups.sort()[0]
         is_first = (labels != torch.cat([labels[:1], labels[:-1]])) | (ranks == 1)
         falling = falling * (labels[is_first.nonzero()] == groups)
-    kept = order[_selected(boxes, falling, threshold).sort()[0]]
+    selected = _selected(boxes, falling, threshold)
+    kept = order[torch.zeros_like(order).scatter(0, selected, selected + 1).nonzero()[:, 0]]
     if size is None:
         return kept
     return torch.cat([kept, kept.new_full((size,), -1)])[torch.arange(size, device=kept.device)]

@@ -110,6 +110,8 @@ class Recorder(Runtime):
         """The call, given what it returned and the stand-in for any `out`."""
         if not self._launches:
             raise NotRecordable  # a player would load CuPy, which an empty call does not need
+        if type(self._runtime).player is Runtime.player:
+            raise NotRecordable  # it runs no kernels
         inputs = self._arrays[: self._input_count]
         results: list[DeviceArray] = []
         arrange = _arrangement(returned, out, results)
