@@ -5,15 +5,7 @@
 // are positive, so nothing cancels in float32, and a point on an edge depends on that edge alone.
 #pragma once
 
-// As good as a division, with one reciprocal for both coordinates.
-DEVICE Pack<float, 2> divide_pair(float x, float y, float by) {
-  const float inverse = __fdividef(1.0f, by);
-  const float qx = mul(x, inverse), qy = mul(y, inverse);
-  return {fma(fma(-qx, by, x), inverse, qx), fma(fma(-qy, by, y), inverse, qy)};
-}
-DEVICE Pack<double, 2> divide_pair(double x, double y, double by) {
-  return {quo(x, by), quo(y, by)};
-}
+#include "outline.cuh"
 
 struct alignas(16) Frame {
   Real x[4], y[4];  // corner 0, and the others relative to it
@@ -45,9 +37,7 @@ DEVICE Real margin_of(const Warp& warp) {
   return Real(0.5) + Real(0x1p-20) * Real(greater(warp.height, warp.width));
 }
 
-// A scaled quad in float64, for the work that is done once per box.
-struct Quad {
-  double x[4], y[4], weight[4];
+struct Quad : Outline {
   Real slack;
 
   DEVICE Quad(const Warp& warp, const Pack<Real, 8>& numbers) {
@@ -59,20 +49,8 @@ struct Quad {
       magnitude = greater(magnitude, Real(greater(fabs(x[c]), fabs(y[c]))));
     }
     slack = rounding_slack(magnitude);
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const int a = (c + 1) % 4, b = (c + 2) % 4, d = (c + 3) % 4;
-      weight[c] = sub(mul(x[b] - x[a], y[d] - y[b]), mul(y[b] - y[a], x[d] - x[b]));
-    }
+    weigh();
   }
-
-  DEVICE bool is_convex() const {
-    const double least = lesser(lesser(weight[0], weight[1]), lesser(weight[2], weight[3]));
-    const double most = greater(greater(weight[0], weight[1]), greater(weight[2], weight[3]));
-    return least > 0 || most < 0;
-  }
-
-  DEVICE double length(int a, int b) const { return hypot(x[b] - x[a], y[b] - y[a]); }
 };
 
 DEVICE Span samples_near(const Warp& warp, int32 box, const Frame& frame, Rectangle area,

@@ -14,6 +14,7 @@ from roikernels._geometry.crops import matrix_kind
 from roikernels._inputs import arrays, limits, options
 from roikernels._inputs.dlpack import bfloat16
 
+BORDERS = "constant", "replicate"
 _MOST_CHANNELS = 2**16
 _LARGEST = 1e38  # of an option, which float32 must hold
 _PLAIN = {int, float, bool, str, type(None), type, BoxKind, *map(type, map(np.dtype, "Befd"))}
@@ -110,7 +111,7 @@ def _describe(
     )
     if any(abs(each) < 1 / _LARGEST for each in std):
         raise ValueError(f"std must not be 0, nor within 1e-38 of it, got {options.shown(std)}")
-    replicate = options.choice(border, "border", ("constant", "replicate")) == "replicate"
+    replicate = options.choice(border, "border", BORDERS) == "replicate"
     dtype = output_type(dtype)
     return Cropping(
         size=size,
@@ -141,6 +142,8 @@ def _items(value: Any, name: str) -> list[Any]:
             value = value[0]
         elif value and all(options.is_sequence(item) and len(item) == 1 for item in value):
             value = [item[0] for item in value]
+        else:
+            break
     return list(value)
 
 
@@ -150,7 +153,7 @@ def read_channels(value: Any) -> tuple[int, ...]:
 
 
 def read_numbers(value: Any, name: str) -> tuple[float, ...]:
-    return tuple([options.finite(item, name) for item in _items(value, name)])
+    return tuple([n if type(n) is float else options.finite(n, name) for n in _items(value, name)])
 
 
 def _per_channel(value: Any, name: str, count: int) -> tuple[float, ...]:
@@ -160,8 +163,8 @@ def _per_channel(value: Any, name: str, count: int) -> tuple[float, ...]:
             f"{name} must be a number or {count} of them, one per output channel, "
             f"got {options.shown(numbers)}"
         )
-    if any(abs(number) > _LARGEST for number in numbers):
-        raise ValueError(f"{name} must be within ±1e38, got {options.shown(numbers)}")
+    if not all(abs(number) <= _LARGEST for number in numbers):
+        raise ValueError(f"{name} must be finite and within ±1e38, got {options.shown(numbers)}")
     return numbers * count if len(numbers) == 1 else numbers
 
 

@@ -16,13 +16,16 @@ Examples
 
 import typing as _typing
 
+from roikernels._ops.crops import Crops as Crops
 from roikernels._ops.operators import RECORDS as _RECORDS
 from roikernels._ops.perspective import Rectified as Rectified
 from roikernels.jax._functions import function_of as _function_of
+from roikernels.jax._overlaps import with_any_size as _with_any_size
 
-__all__ = ["Rectified", *sorted(_RECORDS)]
+__all__ = ["Crops", "Rectified", *sorted(_RECORDS)]
 
 globals().update({name: _function_of(operator) for name, operator in _RECORDS.items()})
+globals().update({name: _with_any_size(globals()[name]) for name in ("nms", "nms_rotated")})
 
 if _typing.TYPE_CHECKING:
 

@@ -43,6 +43,8 @@ def function_of(operator: Record) -> Callable[..., Any]:
 
 
 def _frozen(value: Any, name: str) -> Any:
+    if isinstance(value, type):  # a scalar type, which has the methods of an array
+        return value
     value = options.listed(value, name)
     return tuple([_frozen(item, name) for item in value]) if options.is_sequence(value) else value
 
@@ -100,7 +102,7 @@ def _without_padding(operator: Record, arrays: Arrays) -> tuple[Arrays, Any]:
         image.dtype, jnp.signedinteger
     ):
         return arrays, None
-    is_padding, others = image == _PADDING, {role: unit.reshape(boxes.shape[1:])}
+    is_padding, others = image == _PADDING, {role: np.resize(unit, boxes.shape[1:])}
     replaced = {
         name: _where_not(is_padding, array, jnp.asarray(others.get(name, 0), array.dtype))
         for name, array in arrays.items()

@@ -59,26 +59,37 @@ def _cross(a: Tensor, b: Tensor) -> Tensor:
     return a[..., :1] * b[..., 1:] - a[..., 1:] * b[..., :1]
 
 
+def is_convex(corners: Tensor) -> Tensor:
+    """(K, 1), from (K, 4, 2)."""
+    sides = corners[:, [1, 2, 3, 0]] - corners
+    return _cross(sides, sides[:, [1, 2, 3, 0]]).sign().sum(1).abs() == 4
+
+
+def from_unit_square(corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The columns of the maps (a u + b v + origin) / (g u + h v + 1)."""
+    origin, right, far, bottom = corners.unbind(1)
+    skew, area = (origin - right) + (far - bottom), _cross(right - far, bottom - far)
+    g, h = _cross(skew, bottom - far) / area, _cross(right - far, skew) / area
+    along_u = torch.cat([right - origin + g * right, g], 1)
+    along_v = torch.cat([bottom - origin + h * bottom, h], 1)
+    return along_u, along_v, torch.cat([origin, torch.ones_like(g)], 1)
+
+
 def perspective(geometry: Perspective, maps: list[Tensor], regions: Regions) -> list[Tensor]:
     """The crops, their masks, their matrices and their used widths."""
     x, (height, width) = maps[0], geometry.size
     corners = (regions.boxes.detach() * geometry.scales[0]).reshape(-1, 4, 2)
     sides = corners[:, [1, 2, 3, 0]] - corners
-    is_convex = _cross(sides, sides[:, [1, 2, 3, 0]]).sign().sum(1).abs() == 4
+    is_sound = is_convex(corners)
     used: Any = torch.full_like(corners[:, 0, :1], width)
     if geometry.keep_aspect:
         top, right, bottom, left = (sides * sides).sum(2, keepdim=True).sqrt().unbind(1)
         columns = round_half_away(((top + bottom) / 2) * (height - 1) / ((left + right) / 2)) + 1
         used = torch.where(columns < width, columns, used).clamp(min=2)
 
-    # The unit square's map is (a u + b v + origin) / (g u + h v + 1).
-    origin, right, far, bottom = corners.unbind(1)
-    skew, area = (origin - right) + (far - bottom), _cross(right - far, bottom - far)
-    g, h = _cross(skew, bottom - far) / area, _cross(right - far, skew) / area
-    along_u = torch.cat([right - origin + g * right, g], 1) / (used - 1)
-    along_v = torch.cat([bottom - origin + h * bottom, h], 1) / (height - 1)
-    matrix = torch.stack([along_u, along_v, torch.cat([origin, torch.ones_like(g)], 1)], 2)
-    matrix, used = torch.where(is_convex[..., None], matrix, 0.0), torch.where(is_convex, used, 0.0)
+    along_u, along_v, origin = from_unit_square(corners)
+    matrix = torch.stack([along_u / (used - 1), along_v / (height - 1), origin], 2)
+    matrix, used = torch.where(is_sound[..., None], matrix, 0.0), torch.where(is_sound, used, 0.0)
 
     u, v, terms = numbers(width, x), numbers(height, x)[:, None], matrix[..., None, None]
     point = terms[:, :, 0] * u + terms[:, :, 1] * v + terms[:, :, 2]

@@ -137,11 +137,12 @@ def normalise(runtime: Runtime, job: RoiJob, dense: BoxList, plan: Plan, params:
     if levels is not None:
         params.given.levels = _column(levels)
     first_part = first_box = box = 0
+    in_group = 3 if job.geometry.boxes.is_matrix else 2
     for number, part in enumerate(parts, 1):
         strides = part.strides
         step = strides[-1]
         first = part.pointer + step if has_image_column else part.pointer
-        group = strides[1] if len(strides) == 3 else 2 * step
+        group = strides[1] if len(strides) == 3 else in_group * step
         offset = _FIRST_PART + (number - 1 - first_part) * _PART_BYTES
         _write_part(params, offset, first, strides[0], group, step, box, type_code(part.dtype))
         box += part.shape[0]

@@ -1,0 +1,163 @@
+"""`crop` on tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
+
+from roikernels._inputs import options, pictures
+from roikernels._ops import crops
+from roikernels._ops.crops import CROP, Crops
+from roikernels._ops.window_call import Sizes
+from roikernels.torch._arguments import _sizes, traced
+from roikernels.torch._array_ops import ArrayOp, run
+from roikernels.torch._calls import read_boxes, require_tensor, to_tensor
+from roikernels.torch._memory import torch_type
+from roikernels.torch._plain import crops as plain
+from roikernels.torch._portable import quiet_tracer
+from roikernels.torch._regions import Boxes, Indices
+
+__all__ = ["Crops", "crop"]
+
+# Lets torch.export save a program that returns one.
+_register_namedtuple(Crops, serialized_type_name="roikernels.Crops")
+
+_ARRAYS = ["Tensor image", "Tensor? boxes", "Tensor[] box_sets"]
+_ARRAYS += ["Tensor? image_index", "Tensor? boxes_per_image"]
+# After `kind`, which is the argument that the regions came in, they are in `describe_crop`'s order.
+_OPTIONS = ["str kind", "SymInt[] output_size", "bool keep_aspect", "bool antialias", "str border"]
+_OPTIONS += ["float[] fill", "int[]? channels", "float[] mean", "float[] std", "str dtype"]
+_OPTIONS += ["bool channels_first"]
+
+
+def _named(arguments: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(_OP.names, arguments, strict=True))
+
+
+def _function(*arguments: Any) -> Crops:
+    named = _named(arguments)
+    boxes, sets = named.pop("boxes"), named.pop("box_sets")
+    named[named.pop("kind")] = sets or boxes
+    size = [int(n) for n in named.pop("output_size")]
+    return crops.crop(named.pop("image"), size, **named)
+
+
+def _shapes(*arguments: Any) -> list[Tensor]:
+    named = _named(arguments)
+    image, channels, size = named["image"], named["channels"], named["output_size"]
+    count = sum(part.shape[0] for part in named["box_sets"] or [named["boxes"]])
+    depth = len(channels) if channels is not None else image.shape[-1] if image.dim() > 2 else 1
+    shape = (count, depth, *size) if named["channels_first"] else (count, *size, depth)
+    return [
+        image.new_empty(shape, dtype=torch_type(pictures.output_type(named["dtype"]))),
+        image.new_empty((count, 3, 3), dtype=torch.float32),
+        image.new_empty((count,), dtype=torch.int64),
+    ]
+
+
+def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
+    named = _named(arguments)
+    image, kind = named["image"], CROP.box_kinds[named["kind"]]
+    image = image if image.dim() > 2 else image[..., None]
+    image = image if image.dim() > 3 else image[None]
+    parts = [part for part in named["box_sets"] or [named["boxes"]] if part.dim() == 3]
+    size, *others = arguments[-len(_OPTIONS) + 1 :]
+    with quiet_tracer():
+        rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
+        given = kind, rows, int(image.shape[3]), [int(n) for n in size], *others
+    return plain.crop(pictures.describe_crop(*given), image, named)
+
+
+def _save(ctx: Any, inputs: Any, outputs: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(*outputs[1:])
+
+
+_OP: ArrayOp = ArrayOp(
+    CROP,
+    "forward",
+    _ARRAYS,
+    _OPTIONS,
+    "(Tensor, Tensor, Tensor)",
+    function=_function,
+    shapes=_shapes,
+    composition=_composition,
+    save=_save,
+)
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+
+
+@torch.fx.wrap
+def _crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[str, Any]) -> Crops:
+    kind, chosen = crops.chosen_regions(*regions)
+    pictures.check_picture_rank(tuple(require_tensor(image, "image").shape))
+    boxes, sets = read_boxes(chosen, kind.as_points)
+    if torch.compiler.is_compiling():
+        output_size = traced(output_size, "output_size", True)
+        given = {name: traced(value, name) for name, value in given.items()}
+    else:
+        output_size = options.size(output_size)
+    indices = [None if value is None else to_tensor(value, name) for name, value in images.items()]
+    dtype, channels = given["dtype"], given["channels"]
+    if not isinstance(dtype, (str, torch.dtype)):
+        dtype = pictures.output_type(dtype).name
+    results = run(
+        _OP,
+        image,
+        _detached(boxes),
+        [_detached(part) for part in sets],
+        *[_detached(each) for each in indices],
+        kind.name,
+        _sizes(output_size, "output_size", 2),
+        options.flag(given["keep_aspect"], "keep_aspect"),
+        options.flag(given["antialias"], "antialias"),
+        options.choice(given["border"], "border", pictures.BORDERS),
+        pictures.read_numbers(given["fill"], "fill"),
+        None if channels is None else pictures.read_channels(channels),
+        pictures.read_numbers(given["mean"], "mean"),
+        pictures.read_numbers(given["std"], "std"),
+        str(dtype).removeprefix("torch."),
+        options.flag(given["channels_first"], "channels_first"),
+    )
+    return Crops(*results)
+
+
+def crop(
+    image: Tensor,
+    output_size: Sizes,
+    *,
+    boxes: Boxes | None = None,
+    quads: Boxes | None = None,
+    matrices: Boxes | None = None,
+    keep_aspect: bool = False,
+    antialias: bool = True,
+    border: str = "constant",
+    fill: float | Sequence[float] = 0,
+    channels: Sequence[int] | None = None,
+    mean: float | Sequence[float] = 0.0,
+    std: float | Sequence[float] = 1.0,
+    dtype: str | torch.dtype = "float32",
+    channels_first: bool = True,
+    image_index: Indices = None,
+    boxes_per_image: Indices = None,
+) -> Crops:
+    """`roikernels.crop` on tensors. It has no gradient, and autocast leaves `dtype` as it is.
+
+    Pass a planar (C, H, W) picture as ``picture.permute(1, 2, 0)``, which is not copied.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> picture = torch.arange(16, dtype=torch.uint8).reshape(4, 4)
+    >>> rkt.crop(picture, 2, boxes=[[0, 0, 4, 4]], dtype=torch.float16).output[0, 0].tolist()
+    [[2.5, 4.5], [10.5, 12.5]]
+    """
+    given = {"keep_aspect": keep_aspect, "antialias": antialias, "border": border, "fill": fill}
+    given |= {"channels": channels, "mean": mean, "std": std}
+    given |= {"dtype": dtype, "channels_first": channels_first}
+    images = {"image_index": image_index, "boxes_per_image": boxes_per_image}
+    return _crop(image, (boxes, quads, matrices), images, output_size, given)

@@ -1,0 +1,191 @@
+"""`crop` in PyTorch, in ONNX and in JAX."""
+
+import inspect
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+import roikernels as rk
+import roikernels.torch as rkt
+from roikernels.torch import _portable
+from tests.crops.cases import KINDS, NORMALISED, noise, regions
+from tests.crops.test_arguments import UNSOUND, with_one_sound
+from tests.operators.arrays import assert_close, assert_same_bits
+
+SIZE, INDEX = (9, 13), np.array([0, 0, 0, 1, 1, 1, 1])
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling():
+    with rk.cpu_backend("numpy"):
+        yield
+
+
+def arrays(results):
+    return [np.asarray(each) for each in results]
+
+
+class Cropper(torch.nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.kind, self.options = kind, {"keep_aspect": kind != "matrices", **NORMALISED, **options}
+
+    def forward(self, image, given):
+        return rkt.crop(image, SIZE, **{self.kind: given}, **self.options)
+
+    def inputs(self, height=40, width=52, count=7):
+        given = regions(self.kind, height, width)[self.kind][:count].astype(np.float32)
+        return torch.tensor(noise(height, width, 3)), torch.tensor(given)
+
+    def check(self, run, *sizes):
+        image, given = self.inputs(*sizes)
+        want = rk.crop(image.numpy(), SIZE, **{self.kind: given.numpy()}, **self.options)
+        got = arrays(run(image, given))
+        assert [each.dtype for each in got] == [each.dtype for each in want]
+        assert_close(got, want)
+
+    def dynamic_shapes(self):
+        free = torch.export.Dim.DYNAMIC
+        return {0: free, 1: free}, {0: free}
+
+
+def test_the_signature_is_the_twin_s():
+    own, twin = (inspect.signature(each.crop).parameters.values() for each in (rkt, rk))
+    assert [(p.name, p.default) for p in own] == [(p.name, p.default) for p in twin][:-1]
+
+
+@every_kind
+def test_eager(kind):
+    image, given = noise(2, 40, 52, 3), regions(kind)[kind]
+    want = rk.crop(image, SIZE, **{kind: given}, image_index=INDEX, **NORMALISED)
+    planar = torch.tensor(image).permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+    tensor, mean = torch.tensor(given, requires_grad=True), torch.tensor(NORMALISED["mean"])
+    for form in [
+        {kind: tensor, "image_index": torch.tensor(INDEX)},
+        {kind: given.tolist(), "boxes_per_image": [3, 4]},
+        {kind: list(tensor), "image_index": INDEX},
+        {kind: [tensor[:3], given[3:]]},
+    ]:
+        with torch.autocast("cpu"):
+            got = rkt.crop(planar, SIZE, **form, **NORMALISED | {"mean": mean})
+        assert isinstance(got, rk.Crops)
+        assert_same_bits(arrays(got), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, "float64", np.float16])
+def test_types_and_their_fakes(dtype):
+    image, boxes = Cropper("boxes").inputs()
+    real, fake = (
+        rkt.crop(image[..., 0].to(device), 4, boxes=boxes, dtype=dtype, channels_first=False)
+        for device in ("cpu", "meta")
+    )
+    assert str(real.output.dtype).split(".")[1] in str(dtype)
+    assert [(a.shape, a.stride(), a.dtype) for a in real] == [
+        (a.shape, a.stride(), a.dtype) for a in fake
+    ]
+
+
+def test_refusals():
+    image, boxes = Cropper("boxes").inputs()
+    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
+        rkt.crop(image.float().requires_grad_(), 4, boxes=boxes).output.sum().backward()
+    with pytest.raises(TypeError, match=r"image must be a torch\.Tensor"):
+        rkt.crop(image.numpy(), 4, boxes=boxes)
+    with pytest.raises(TypeError, match=r"dtype must be .* got 'int32'"):
+        rkt.crop(image, 4, boxes=boxes, dtype=torch.int32)
+    with pytest.raises(ValueError, match="quads must have shape"):
+        rkt.crop(image, 4, quads=boxes)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "options", [{}, {"antialias": False, "border": "replicate", "channels_first": False}]
+)
+def test_on_another_device(kind, options):
+    model = Cropper(kind, **options)
+    with patch.object(_portable, "_SERVED", set()):
+        model.check(model)
+
+
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
+@every_kind
+def test_bad_regions_on_another_device(kind):
+    image, given = noise(40, 52, 3), with_one_sound(kind, UNSOUND[kind])
+    want = rk.crop(image, SIZE, **{kind: given}, mean=3, dtype="float64")
+    given = torch.tensor(np.concatenate([given, given[:1] * np.nan]))
+    with patch.object(_portable, "_SERVED", set()):
+        got = arrays(rkt.crop(torch.tensor(image), SIZE, **{kind: given}, mean=3, dtype="float64"))
+    assert_close([each[:-1] for each in got], want)
+    assert np.isnan(got[0][-1]).all()
+
+
+@pytest.mark.slow
+@every_kind
+def test_compiles_once_for_any_sizes(kind):
+    torch.compiler.reset()
+    model = Cropper(kind)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    model.check(compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model.check(compiled, 30, 71, 5)
+
+
+@pytest.mark.slow
+def test_export(tmp_path):
+    model = Cropper("quads")
+    program = torch.export.export(model, model.inputs(), dynamic_shapes=model.dynamic_shapes())
+    torch.export.save(program, tmp_path / "crop.pt2")
+    model.check(torch.export.load(tmp_path / "crop.pt2").module(), 30, 71, 5)
+    plain = program.run_decompositions(rkt.decompositions())
+    assert "roikernels" not in plain.graph_module.code
+    model.check(plain.module(), 30, 71, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("kind", "dynamo"), [("boxes", True), *[(k, False) for k in KINDS]])
+def test_onnx(kind, dynamo, tmp_path):
+    from tests.shipping.test_onnx import exported
+
+    model, axes = Cropper(kind), [{0: "height", 1: "width"}, {0: "count"}]
+    _, run = exported(model, model.inputs(count=2), axes, model.dynamic_shapes(), dynamo, tmp_path)
+    for sizes in (40, 52, 7), (30, 71, 1):
+        model.check(run, *sizes)
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
+@every_kind
+def test_jax(jax, kind):
+    import roikernels.jax as rkj
+
+    image, given = noise(2, 40, 52, 3), regions(kind)[kind].astype(np.float32)
+    options = NORMALISED | {"dtype": jax.numpy.float16, "std": np.array([58.0, 57, 56])}
+    want = rk.crop(image, SIZE, **{kind: given}, image_index=INDEX, **options)
+    listed = rkj.crop(image, SIZE, **{kind: [given[:3], given[3:]]}, **options)
+    assert isinstance(listed, rkj.Crops)
+    assert_close(arrays(listed), want)
+
+    padded = np.concatenate([given, given[:1] * np.nan]), np.append(INDEX, -1)
+    run = jax.jit(
+        lambda given, index: rkj.crop(image, SIZE, **{kind: given}, image_index=index, **options)
+    )
+    got = arrays(run(*padded))
+    assert_close([each[:-1] for each in got], want)
+    assert not any(each[-1].any() for each in got)
+
+
+def test_jax_vmap_and_grad(jax):
+    import roikernels.jax as rkj
+
+    images, boxes = noise(2, 40, 52, 3).astype(np.float32), regions("boxes")["boxes"]
+    got = jax.vmap(lambda image: rkj.crop(image, SIZE, boxes=boxes).output)(images)
+    assert_close(np.asarray(got[1]), rk.crop(images[1], SIZE, boxes=boxes).output)
+    with pytest.raises(NotImplementedError, match="crop has no gradient"):
+        jax.grad(lambda image: rkj.crop(image, SIZE, boxes=boxes).output.sum())(images[0])
