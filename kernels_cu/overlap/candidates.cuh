@@ -12,7 +12,7 @@
 
 #include "overlap.cuh"
 
-constexpr int NEAR_SLOTS = CHUNK / WARP;
+constexpr int NEAR_SLOTS = CHUNK / WARP, SLOT_STEP = 2 * CHUNK;
 // A box's state is its number of near entries, plus FAR for each far one, plus DROPPED if it is.
 constexpr uint32 FAR = 1 << 8, DROPPED = 1 << 30;
 
@@ -32,15 +32,16 @@ struct Candidates {
   uint64* group_keys;          // (K)
   uint32* states;              // (K)
   int32* kept_ranks;           // (K)
-  uint32* entries;             // (slots, strip's ranks, 2)
+  uint32* entries;             // (the strip's slots, CHUNK, 2)
   int64* kept;                 // (size)
   int64* found;                // () how many have been kept so far, at most `size`
   Constant threshold;
   int32 count, size, turn, keeps_bad;
   int32 start, stop;  // the strip
 
-  DEVICE uint32* entry(int32 slot, int32 rank) const {
-    return entries + 2 * (slot * (stop - start) + (rank - start));
+  // A box's first slot. A strip's chunk n has (n + 1) * NEAR_SLOTS of them, SLOT_STEP apart.
+  DEVICE uint32* slots_of(int32 chunk, int32 box) const {
+    return entries + (chunk * (chunk + 1) / 2 * NEAR_SLOTS * SLOT_STEP + 2 * box);
   }
   DEVICE int32 found_before() const { return start ? int32(*found) : 0; }
 };

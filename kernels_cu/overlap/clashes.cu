@@ -77,7 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_clashes(const Candida
       const bool is_near = across / (CHUNK / THREADS) == down / (CHUNK / THREADS);
       const uint32 state = atomicAdd(p.states + rank, is_near ? 1 : FAR);
       const int32 slot = is_near ? state % FAR : NEAR_SLOTS + state % DROPPED / FAR;
-      store_pack(p.entry(slot, rank), Entry{uint32(across * THREADS + left) / WARP + 1, clashes});
+      uint32* slots = p.slots_of((rank - p.start) / CHUNK, (rank - p.start) % CHUNK);
+      store_pack(slots + slot * SLOT_STEP,
+                 Entry{uint32(across * THREADS + left) / WARP + 1, clashes});
     }
   }
 }

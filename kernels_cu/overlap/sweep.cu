@@ -12,25 +12,29 @@
 constexpr int BATCH = 4;  // entries that are loaded together
 using Batch = Pack<Entry, BATCH>;
 
-DEVICE Batch load_batch(const Candidates& p, int32 rank, int32 slot, int32 end) {
+DEVICE Batch load_batch(const uint32* slots, int32 count) {
   Batch batch;
 #pragma unroll
-  for (int n = 0; n < BATCH; ++n)
-    batch[n] = load_or_zero<2>(p.entry(slot + n, rank), slot + n < end);
+  for (int n = 0; n < BATCH; ++n) batch[n] = load_or_zero<2>(slots + n * SLOT_STEP, n < count);
   return batch;
 }
 
-// `batch` holds the first entries of the slots from `slot` to `end`.
-DEVICE bool meets_kept(const Candidates& p, const uint32* kept_bits, int32 rank, Batch batch,
-                       int32 slot, int32 end) {
-  while (true) {
-    uint32 hits = 0;
+DEVICE bool meets(const Batch& batch, const uint32* kept_bits) {
+  uint32 hits = 0;
 #pragma unroll
-    for (int n = 0; n < BATCH; ++n) hits |= batch[n][1] & kept_bits[batch[n][0]];
-    slot += BATCH;
-    if (hits || slot >= end) return hits;
-    batch = load_batch(p, rank, slot, end);
+  for (int n = 0; n < BATCH; ++n) hits |= batch[n][1] & kept_bits[batch[n][0]];
+  return hits;
+}
+
+// Whether any of `count` entries, of which `first` holds the first, names a kept box.
+DEVICE bool meets_any(const Batch& first, const uint32* slots, int32 count,
+                      const uint32* kept_bits) {
+  bool is_met = meets(first, kept_bits);
+#pragma unroll 1
+  for (int32 n = BATCH; n < count && !is_met; n += BATCH) {
+    is_met = meets(load_batch(slots + n * SLOT_STEP, count - n), kept_bits);
   }
+  return is_met;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sweep_strip(const Candidates p) {
@@ -44,19 +48,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) sweep_strip(const Candidat
   __syncthreads();
   int32 found = p.found_before();
   uint32 next_state = state_of(p.start + thread);
-  for (int32 first = p.start; first < p.stop && found < p.size; first += CHUNK) {
-    const int32 rank = first + thread;
-    const uint32 state = next_state;
-    bool is_left = state < DROPPED;
-    const int32 near_end = is_left ? state % FAR : 0;
-    const int32 far_end = NEAR_SLOTS + (is_left ? state / FAR : 0);
-    const Batch far = load_batch(p, rank, NEAR_SLOTS, far_end);
-    const Batch near = load_batch(p, rank, 0, near_end);
+  for (int32 chunk = 0; p.start + chunk * CHUNK < p.stop && found < p.size; ++chunk) {
+    const int32 rank = p.start + chunk * CHUNK + thread, first_word = 1 + chunk * NEAR_SLOTS;
+    bool is_left = next_state < DROPPED;
+    const uint32 state = is_left ? next_state : 0;
+    const int32 near_count = state % FAR, far_count = state / FAR;
+    const uint32 *near_slots = p.slots_of(chunk, thread),
+                 *far_slots = near_slots + NEAR_SLOTS * SLOT_STEP;
+    const Batch far = load_batch(far_slots, far_count), near = load_batch(near_slots, near_count);
     const int32 box = load_or_zero<1>(p.box_of_rank + rank, is_left)[0];
     next_state = state_of(rank + CHUNK);
-    is_left = is_left && !meets_kept(p, kept_bits[0], rank, far, NEAR_SLOTS, far_end);
+    is_left &= !meets_any(far, far_slots, far_count, kept_bits[0]);
 
-    const int32 first_word = 1 + (first - p.start) / WARP;
     bool is_kept = is_left, has_changed = true;
     uint32 warp_bits;
     for (int copy = 0;; copy ^= 1) {
@@ -64,11 +67,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sweep_strip(const Candidat
       if (lane == 0) kept_bits[copy][first_word + warp] = warp_bits;
       if (!__syncthreads_or(has_changed)) break;
       const bool was_kept = is_kept;
-      if (is_left && near_end) is_kept = !meets_kept(p, kept_bits[copy], rank, near, 0, near_end);
+      if (is_left && near_count)
+        is_kept = !meets_any(near, near_slots, near_count, kept_bits[copy]);
       has_changed = is_kept != was_kept;
     }
 
-    const int32 sums = running_sum(lane < NEAR_SLOTS ? __popc(kept_bits[0][first_word + lane]) : 0);
+    const int32 own = lane < NEAR_SLOTS ? __popc(kept_bits[0][first_word + lane]) : 0;
+    const int32 sums = running_sum(own);
     const int32 place = found + __shfl_sync(ALL_LANES, sums, warp) - __popc(warp_bits >> lane);
     found = lesser(found + __shfl_sync(ALL_LANES, sums, WARP - 1), p.size);
     if (is_kept && place < p.size) p.kept_ranks[place] = rank, p.kept[place] = box;

@@ -69,7 +69,7 @@ def placed_boxes(
             boxes = _cast(boxes, real)
         finite = np.isfinite(boxes)
         if np.count_nonzero(finite) < finite.size and not (lenient and runtime):
-            good = finite.all(axis=1)
+            good = np.asarray(finite.all(axis=1))
             if not lenient:
                 _refuse(name, good, f"finite in {real}", given)
             return np.where(good[:, None], boxes, 0), ~good

@@ -105,10 +105,8 @@ def _composed_suppression(*arguments: Any, for_onnx: bool = False) -> Any:
             "ONNX has no rotated suppression: run nms_rotated after the model"
         )
     with _portable.quiet_tracer():
-        outlines = [
-            _portable.outline(t, name) for t, name in zip(arguments, NMS.arrays, strict=False)
-        ]
-        _kept(*outlines, threshold, None, None, False)
+        first, second, third = map(_portable.outline, arguments, NMS.arrays)
+        overlap_call.suppress(first, second, threshold, third, None, None)  # for its errors
         return plain.onnx_suppression(boxes, scores, groups, threshold, size)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from roikernels.torch._calls import bare, require_tensor
+from roikernels.torch._library import is_jit_tracing
 from roikernels.torch._overlaps import is_direct, measure, needs_derivative, suppress
 
 
@@ -65,7 +66,7 @@ def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
     numbers = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "xyxyxyxy": 8}
     if fmt not in numbers:
         raise ValueError(f"fmt must be one of {', '.join(numbers.keys())}, got {fmt}")
-    if not torch.jit.is_tracing() and (boxes.dim() < 2 or boxes.shape[-1] != numbers[fmt]):
+    if not is_jit_tracing() and (boxes.dim() < 2 or boxes.shape[-1] != numbers[fmt]):
         raise ValueError(
             f"{name} must have shape (..., K, {numbers[fmt]}) as {fmt}, got {list(boxes.shape)}"
         )

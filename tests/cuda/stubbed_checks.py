@@ -19,6 +19,7 @@ from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
 from tests.operators.examples import OPERATORS, example, for_each
+from tests.overlaps.boxes import UPRIGHT, scores_of
 
 cupy = pytest.importorskip("cupy")
 
@@ -195,3 +196,19 @@ def test_empty_work_launches_nothing(driver):
     output = roikernels.roi_align(cupy.empty((1, 4, 5, 5), np.float32), np.empty((0, 4)), 2)
     assert output.shape == (0, 4, 2, 2)
     assert not driver.launches
+
+
+@pytest.mark.parametrize("size", [None, 20])
+def test_suppression_waits_once_for_its_count_and_never_with_a_size(driver, size):
+    for objects in range(1, 5):  # the third call is recorded
+        given = UPRIGHT.crowd(50, objects=objects), scores_of(50)
+        with cupy.cuda.Device(1):
+            there = CUDA.place(given)
+        driver.waits.clear()
+        if size is None:
+            there[1][:1].item()
+        of_one_read = driver.waits.copy()
+        driver.waits.clear()
+        kept = roikernels.nms(*there, 0.4, size=size)
+        assert (driver.waits, kept.device.id) == (of_one_read, 1)
+        np.testing.assert_array_equal(kept.get(), UPRIGHT.true_nms(*given, 0.4, size=size))

@@ -88,7 +88,7 @@ def test_only_a_call_without_a_size_waits():
         first_rows.assert_called_once()
 
 
-@pytest.mark.parametrize("count", [10, 12_288, 200_000, 5_000_000])
+@pytest.mark.parametrize("count", [10, 16_384, 200_000, 5_000_000])
 def test_scratch_is_bounded(count):
     recorder = Recorder()
     given = recorder.array((count, 5), "float64"), recorder.array((count,), "float64"), 0.5

@@ -151,6 +151,7 @@ def odd_calls(rng):
         yield f"box_iou of {count} by {len(others)}", ours, "torchvision", theirs
         if count > 1000:
             continue
+        threshold = 0.1  # OpenCV takes any nested pair to overlap by 1, which shows at high ones
         boxes, others = np.split(crowd(rng, count + len(others), objects, True), [count])
         data = ArrayData(
             "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}

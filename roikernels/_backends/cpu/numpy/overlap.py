@@ -200,7 +200,7 @@ def suppress(
         clash = too_close(best[i], best[j])
         best = best[_settled(len(best), i[clash], j[clash])]
         stays[best] = True
-        start, count = stop, count + np.count_nonzero(stays[start:stop])
+        start, count = stop, count + int(np.count_nonzero(stays[start:stop]))
         if len(best) and count < len(kept) and left[start:].any():
             tree = tree or _Tree(low, high, labels, left)
             for earlier, later in tree.near(inner_low, inner_high, best, left):

@@ -129,11 +129,12 @@ class Overlap:
         plans = plan_sweep(job.turn is not None, real)
         found = runtime.empty((1,), INT64, (INT64.itemsize,))
         strip, tile = min(count, tuning.STRIP), plans.clashes.block[0]
-        slots = ceil_div(strip, tuning.CHUNK) * tuning.CHUNK // WARP
+        chunks = ceil_div(strip, tuning.CHUNK)
+        entries = chunks * (chunks + 1) // 2 * tuning.CHUNK**2 // WARP
         record_bytes, starts = (8 if job.turn else 4) * real.itemsize, [0]
         for item_bytes in _PER_BOX.values():
             starts.append(starts[-1] + aligned(count * (item_bytes or record_bytes)))
-        memory = runtime.empty((starts[-1] + slots * strip * _ENTRY_BYTES + 1,), UINT8, (1,))
+        memory = runtime.empty((starts[-1] + entries * _ENTRY_BYTES + 1,), UINT8, (1,))
         params = Candidates(
             _rows(boxes, real),
             _rows(scores, real),

@@ -10,9 +10,9 @@ TABLE_BLOCKS = 1056
 SORT_TILE = 512
 SORT_THREADS = 256
 SHARERS = 8
-RANK_THREADS = 320  # nine warps search, so up to ten tiles take one search each
+RANK_THREADS = 576  # 17 warps search, so up to 9216 boxes take one search each
 
 # Upright, then rotated. A rotated overlap is long, so its threads get fewer pairs.
 CLASH_THREADS = (128, 32)
 CHUNK = 1024  # the largest block
-STRIP = 12 * CHUNK  # whose lists of clashes take 38 MB
+STRIP = 16 * CHUNK  # whose lists of clashes take 36 MB
