@@ -36,9 +36,21 @@ def _proposals(dtype, piled, small):
     )
 
 
+def _as_opencv_agrees(rng, count, objects, threshold):
+    """Rotated boxes. OpenCV takes a nested pair to overlap by 1, so none overlaps only slightly."""
+    boxes = crowd(rng, count + count // 2, objects, True)
+    with rk.cpu_backend("numpy"):
+        is_nested = rk.box_iou_rotated(boxes, boxes, over="first") > 0.999
+        is_slight = rk.box_iou_rotated(boxes, boxes) <= threshold
+    boxes = boxes[~(is_nested & is_slight).any(axis=1)]
+    assert len(boxes) >= count
+    return boxes[:count]
+
+
 def _aerial(dtype, piled, small):
     rng, count = np.random.default_rng(0), 200 if small else 2000
-    arrays = {"boxes": crowd(rng, count, count * 3 // 20, True), "scores": _scores(rng, count)}
+    boxes = _as_opencv_agrees(rng, count, count * 3 // 20, 0.1)
+    arrays = {"boxes": boxes, "scores": _scores(rng, count)}
     return ArrayData("nms_rotated", arrays, {"iou_threshold": 0.1})
 
 
@@ -151,8 +163,9 @@ def odd_calls(rng):
         yield f"box_iou of {count} by {len(others)}", ours, "torchvision", theirs
         if count > 1000:
             continue
-        threshold = 0.1  # OpenCV takes any nested pair to overlap by 1, which shows at high ones
-        boxes, others = np.split(crowd(rng, count + len(others), objects, True), [count])
+        threshold = rng.choice([0.1, 0.3]).item()
+        boxes = _as_opencv_agrees(rng, count, objects, threshold)
+        others = crowd(rng, len(others), objects, True)
         data = ArrayData(
             "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}
         )
