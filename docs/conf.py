@@ -5,7 +5,8 @@ from importlib import import_module
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-PUBLIC_MODULES = "roikernels", "roikernels.torch", "roikernels.torch.vision"
+_DROP_INS = "vision", "transformers", "ms_deform_attn", "mmcv"
+PUBLIC_MODULES = "roikernels", "roikernels.torch", *[f"roikernels.torch.{n}" for n in _DROP_INS]
 
 project = "roikernels"
 release = import_module("roikernels").__version__

@@ -1,4 +1,4 @@
-"""Region-of-interest and window pooling on NumPy and CuPy arrays, each with its backward."""
+"""RoI and window pooling, deformable attention, overlaps and crops on NumPy and CuPy arrays."""
 
 import importlib as _importlib
 import typing as _typing
@@ -19,8 +19,11 @@ if _typing.TYPE_CHECKING:
         roi_align,
         roi_align_backward,
     )
+    from roikernels._ops.attention import deformable_attention, deformable_attention_backward
     from roikernels._ops.backends import cpu_backend, get_num_threads, set_num_threads
+    from roikernels._ops.crops import Crops, crop
     from roikernels._ops.multiscale import multiscale_roi_align, multiscale_roi_align_backward
+    from roikernels._ops.overlaps import box_iou, box_iou_rotated, nms, nms_rotated
     from roikernels._ops.perspective import (
         Rectified,
         roi_perspective_transform,
@@ -47,6 +50,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BoxWarning",
+    "Crops",
     "Rectified",
     "adaptive_avg_pool",
     "adaptive_avg_pool_backward",
@@ -55,7 +59,12 @@ __all__ = [
     "avg_pool",
     "avg_pool_backward",
     "avg_pool_double_backward",
+    "box_iou",
+    "box_iou_rotated",
     "cpu_backend",
+    "crop",
+    "deformable_attention",
+    "deformable_attention_backward",
     "deformable_psroi_pool",
     "deformable_psroi_pool_backward",
     "get_num_threads",
@@ -63,6 +72,8 @@ __all__ = [
     "max_pool_backward",
     "multiscale_roi_align",
     "multiscale_roi_align_backward",
+    "nms",
+    "nms_rotated",
     "prroi_pool",
     "prroi_pool_backward",
     "psroi_align",
@@ -85,8 +96,11 @@ _FAMILIES = {
     "_inputs.box_checks": ["BoxWarning"],
     "_ops.adaptive": ["adaptive_avg_pool", "adaptive_max_pool"],
     "_ops.align": ["psroi_align", "roi_align"],
+    "_ops.attention": ["deformable_attention"],
     "_ops.backends": ["cpu_backend", "get_num_threads", "set_num_threads"],
+    "_ops.crops": ["Crops", "crop"],
     "_ops.multiscale": ["multiscale_roi_align"],
+    "_ops.overlaps": ["box_iou", "box_iou_rotated", "nms", "nms_rotated"],
     "_ops.perspective": ["Rectified", "roi_perspective_transform"],
     "_ops.prroi": ["prroi_pool"],
     "_ops.psroi": ["deformable_psroi_pool", "psroi_pool"],

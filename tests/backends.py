@@ -13,6 +13,7 @@ from roikernels._core.device import DeviceArray
 from tests import emulator
 
 _FEATURE_LIKE = ("x", "grad_output", "grad_grad_input", "offsets", "indices", "out")
+_FEATURE_LIKE += ("value", "locations", "weights", "image")
 
 
 @cache
@@ -99,11 +100,12 @@ class Cuda(Cpu):
 
     def call(self, function, *args, **kwargs):
         names = inspect.signature(function).parameters
+        moved = (*_FEATURE_LIKE, next(iter(names)))  # the first array's device decides
         args = [
-            self.place(value) if name in _FEATURE_LIKE else value
+            self.place(value) if name in moved else value
             for name, value in zip(names, args, strict=False)
         ]
-        placed = {k: self.place(v) if k in _FEATURE_LIKE else v for k, v in kwargs.items()}
+        placed = {k: self.place(v) if k in moved else v for k, v in kwargs.items()}
         results, out = function(*args, **placed), kwargs.get("out")
 
         def fetch_into_out(result):

@@ -43,6 +43,16 @@ def test_refining_finds_the_target(extras, tmp_path):
     assert after > 0.95
 
 
+def test_swapping_a_detrs_attention_keeps_its_results():
+    pytest.importorskip("transformers")
+    options = "--size", "64", "96", "--layers", "1", "--repeats", "1"
+    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    printed = run_python("examples/swap_attention.py", *options, seconds=300, **settings)
+    assert "swapped 2 layers" in printed
+    differences = re.findall(r"s before, .* differ by (\S+)", printed)
+    assert [float(difference) < 1e-3 for difference in differences] == [True, True]
+
+
 def untilted_lines(example, crops):
     """Each line cut from the page itself by scikit-image, at the size of its crop."""
     from skimage import data, transform

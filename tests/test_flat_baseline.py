@@ -8,6 +8,7 @@ import pytest
 from tests import reference
 from tests.backends import BACKENDS
 from tests.benchmarks import flat
+from tests.benchmarks.rows import ARRAY_ROWS
 from tests.benchmarks.workloads import ROWS, as_list
 from tests.cuda.nvrtc import compile_kernel
 from tests.operators.arrays import assert_close
@@ -33,11 +34,21 @@ def test_it_matches_the_reference(name, direction, layout, dtype, device):
     assert_close(got, as_list(data.call(direction, reference)()))
 
 
+@pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@both_directions
+def test_attention_matches_the_reference(direction, device):
+    data, backend = ARRAY_ROWS["detr_decoder"].shrunk().data(), BACKENDS[device]
+    with backend.activate():
+        got = backend.fetch(flat.call_of(data.map(backend.place), direction)())
+    assert_close(got, as_list(data.call(direction, reference)()))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @both_directions
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "detr_encoder"])
 def test_it_compiles_cleanly(name, direction, dtype):
     pytest.importorskip("cupy")
-    wrt = as_list(ROWS[name].wrt) if direction == "backward" else []
-    compiled = compile_kernel(flat.kernel_of(ROWS[name].operator, dtype, wrt))
+    row = (ROWS | ARRAY_ROWS)[name]
+    wrt = as_list(row.wrt) if direction == "backward" else []
+    compiled = compile_kernel(flat.kernel_of(row.operator, dtype, wrt))
     assert (compiled.warnings, compiled.spills) == ([], 0)

@@ -11,7 +11,7 @@
 //   BROADCAST               the source's innermost stride is 0
 #include "../common/common.cuh"
 
-constexpr int MAX_AXES = 5;
+constexpr int MAX_AXES = 6;
 
 struct CopyParams {
   const uint8* source;

@@ -14,8 +14,11 @@ upstream gradient has the type of the features' gradient, or that of the sums.
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from roikernels._core.crop import CropEngine
 from roikernels._core.device import DeviceArray, DType, HostArray, Shape
 from roikernels._core.geometry import RoiGeometry, Window
+from roikernels._core.overlap import OverlapEngine
+from roikernels._core.points import PointsEngine
 
 A_contra = TypeVar("A_contra", contravariant=True)
 A = TypeVar("A")
@@ -101,6 +104,10 @@ class Backend(Protocol[A]):
 
     def roi_engine(self, job: RoiJob) -> RoiEngine[A]:
         """Prepare the boxes, once for all directions."""
+
+    def points(self) -> PointsEngine: ...
+    def overlap(self) -> OverlapEngine: ...
+    def crop(self) -> CropEngine: ...
 
     def window_forward(
         self, window: Window, x: A, out: A, indices: A | None, channels_last: bool

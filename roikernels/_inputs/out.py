@@ -16,7 +16,7 @@ def read_out(
     if isinstance(value, np.ndarray) and value.dtype != dtype:
         raise TypeError(f"out must have type {dtype}, got {value.dtype}")
     out = arrays.read_data(value, "out")
-    arrays.check_device(out, "out", runtime)
+    arrays.check_device(out, "out", runtime, "the input")
     if out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {out.shape}")
     if out.dtype != dtype:

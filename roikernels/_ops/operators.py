@@ -1,5 +1,6 @@
 """Every operator's record, by name."""
 
+from roikernels._ops import attention, crops, overlaps
 from roikernels._ops.adaptive import ADAPTIVE_AVG_POOL, ADAPTIVE_MAX_POOL
 from roikernels._ops.align import PSROI_ALIGN, ROI_ALIGN
 from roikernels._ops.multiscale import MULTISCALE_ROI_ALIGN
@@ -29,5 +30,7 @@ OPERATORS = {  # those that pool
         ADAPTIVE_AVG_POOL,
     )
 }
-ARRAY_OPERATORS: dict[str, ArrayOperator] = {operator.name: operator for operator in ()}
+ARRAY_OPERATORS: dict[str, ArrayOperator] = {
+    operator.name: operator for operator in (*attention.RECORDS, *overlaps.RECORDS, *crops.RECORDS)
+}
 RECORDS: dict[str, Record] = {**OPERATORS, **ARRAY_OPERATORS}

@@ -13,10 +13,7 @@ class Outlines(Runtime):
     reads_views = False
 
     def array(self, shape: Shape, dtype: DType) -> DeviceArray:
-        strides = (
-            dense_strides(shape, dtype.itemsize, False) if len(shape) > 1 else (0,) * len(shape)
-        )
-        return self.empty(shape, dtype, strides)
+        return self.empty(shape, dtype, dense_strides(shape, dtype.itemsize, False))
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
         return DeviceArray(
@@ -26,13 +23,19 @@ class Outlines(Runtime):
     def upload(self, host: HostArray) -> DeviceArray:
         return self.array(host.shape, host.dtype)
 
-    def roi_engine(self, job: Any) -> "Outlines":
+    def roi_engine(self, *job: Any) -> "Outlines":
         return self
 
     def launch(self, *arguments: Any) -> None:
         pass
 
-    box_test = copy = zero = forward = window_forward = launch
+    points = overlap = crop = roi_engine
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other method of a back end or an engine."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.launch
 
 
 OUTLINES = Outlines()

@@ -21,6 +21,7 @@ from roikernels._core.geometry import RoiGeometry
 from roikernels._inputs.arrays import is_cupy, native, read_array
 from roikernels._inputs.windows import Adaptive, Sliding
 from roikernels._ops.backends import cpu
+from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.record import Operator
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class _Roles(dict[Any, str]):
     """What a value of each type is to us. A dict spares every value a function call."""
 
     def __missing__(self, kind: Any) -> str:
-        if issubclass(kind, (Operator, RoiGeometry, Sliding, Adaptive)):  # from a framework's layer
+        # The first four come from a framework's layer.
+        if issubclass(kind, (Operator, RoiGeometry, Sliding, Adaptive, np.dtype, type)):
             self[kind] = "scalar"
         elif issubclass(kind, (list, tuple)):
             self[kind] = "sequence"
@@ -176,9 +178,12 @@ def _record(
     from roikernels._backends.cuda.runtime.script import NotRecordable, Recorder
 
     on_gpu: list[int] = []
-    boxes = _signature(function).bind(*arguments, **options).arguments.get("boxes")
-    _describe([boxes], [], on_gpu)
-    if boxes is not None and not on_gpu:
+    given = _signature(function).bind(*arguments, **options).arguments
+    regions = [
+        given[name] for name in ("boxes", "quads", "matrices") if given.get(name) is not None
+    ]
+    _describe(regions, [], on_gpu)
+    if regions and not on_gpu:
         return None  # recording would repeat their warnings
 
     recorders: list[Recorder] = []
@@ -190,11 +195,13 @@ def _record(
             return getattr(value, "_make", type(value))([stand_in(item) for item in value])
         array = read_array(value, "")
         assert isinstance(array, DeviceArray)
+        if array.runtime is OUTLINES:
+            raise NotRecordable
         recorders[:] = recorders or [Recorder(array.runtime)]
         return recorders[0].stand_in(array)
 
-    fakes, named = stand_in(arguments), {name: stand_in(item) for name, item in options.items()}
     try:
+        fakes, named = stand_in(arguments), {name: stand_in(item) for name, item in options.items()}
         return recorders[0].playback(function(*fakes, **named), named.get("out"))
     except NotRecordable:
         return None

@@ -1,7 +1,10 @@
 """Every operator on PyTorch tensors, with autograd, and the RoI operators as modules."""
 
+from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
 from roikernels.torch import _release_0_1, vision
+from roikernels.torch._attention import deformable_attention
+from roikernels.torch._crops import crop
 from roikernels.torch._deformable import DeformablePSRoIPool
 from roikernels.torch._modules import (
     MultiScaleRoIAlign,
@@ -13,6 +16,7 @@ from roikernels.torch._modules import (
     RoIPerspectiveTransform,
     RoIPool,
 )
+from roikernels.torch._overlaps import box_iou, box_iou_rotated, nms, nms_rotated
 from roikernels.torch._portable import decompositions
 from roikernels.torch._precise import PrRoIPool2D
 from roikernels.torch._regions import (
@@ -29,6 +33,7 @@ from roikernels.torch._regions import (
 from roikernels.torch._windows import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 __all__ = [
+    "Crops",
     "DeformablePSRoIPool",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
@@ -43,10 +48,16 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
+    "box_iou",
+    "box_iou_rotated",
+    "crop",
     "decompositions",
+    "deformable_attention",
     "deformable_psroi_pool",
     "max_pool",
     "multiscale_roi_align",
+    "nms",
+    "nms_rotated",
     "prroi_pool",
     "psroi_align",
     "psroi_pool",
@@ -60,5 +71,5 @@ __all__ = [
 _release_0_1.define_aliases()
 
 for _name in __all__:
-    if _name[0].isupper() and _name != "Rectified":
+    if _name[0].isupper() and _name not in ("Crops", "Rectified"):
         globals()[_name].__module__ = __name__  # so that pickles name no private module

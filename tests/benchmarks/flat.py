@@ -1,4 +1,4 @@
-"""Launches flat.cu on `Data` that holds CuPy arrays, or NumPy's inside `emulate_cuda()`.
+"""Launches flat*.cu on data that holds CuPy arrays, or NumPy's inside `emulate_cuda()`.
 
 As the peers do, it transposes channels-last arrays first. It sums gradients in float32.
 """
@@ -20,6 +20,7 @@ ENTRIES = {
     "deformable_psroi_pool": "deformable",
     "prroi_pool": "precise",
     "roi_align_rotated": "rotated",
+    "deformable_attention": "flat_attention",
 }
 _SOURCE = str(Path(__file__).with_name("flat.cu"))
 _THREADS = 256
@@ -36,7 +37,20 @@ class FlatParams(ctypes.Structure):
     )
 
 
+class FlatAttentionParams(ctypes.Structure):
+    _fields_ = (
+        *[(name, ctypes.c_void_p) for name in ("value", "locations", "weights", "grad", "out")],
+        *[(f"grad_{name}", ctypes.c_void_p) for name in ("value", "locations", "weights")],
+        *[(name, ctypes.c_int32) for name in ("count", "pixels", "heads", "channels")],
+        *[(name, ctypes.c_int32) for name in ("queries", "levels", "points")],
+        ("sizes", ctypes.c_int32 * 8),
+    )
+
+
 def kernel_of(operator, dtype, wrt):
+    if operator == "deformable_attention":
+        defines = ("T", c_type(np.dtype(dtype))), ("BACKWARD", int(bool(wrt)))
+        return Kernel(_SOURCE.replace("flat.cu", "flat_attention.cu"), ENTRIES[operator], defines)
     flags = (("GRAD_X", int("x" in wrt)), ("GRAD_GEOMETRY", int(bool(set(wrt) - {"x"}))))
     return Kernel(_SOURCE, ENTRIES[operator], (("T", c_type(np.dtype(dtype))), *flags))
 
@@ -89,5 +103,24 @@ def _run(data, wrt):
     return [array.owner for array in results]
 
 
+def _attend(data, wrt):
+    data = data.map(lambda array: arrays.read_data(array, "an array"))
+    value, weights = data.arrays["value"], data.arrays["weights"]
+    results = {f"grad_{name}": _empty_like(data.arrays[name], _FLOAT32) for name in wrt}
+    results = results or {"out": _empty_like(data.grad, value.dtype)}
+    if wrt:
+        copying.zero(value.runtime, results["grad_value"])
+    held = {**data.arrays, "grad": data.grad, **results}
+    params = FlatAttentionParams(**{name: array.pointer for name, array in held.items()})
+    params.count, params.sizes = math.prod(data.grad.shape), sum(data.options["shapes"], ())
+    _, params.pixels, params.heads, params.channels = value.shape
+    _, params.queries, _, params.levels, params.points = weights.shape
+    kernel, grid = kernel_of(data.operator, value.dtype, wrt), ceil_div(params.count, _THREADS)
+    value.runtime.launch(Launch(kernel, (grid, 1, 1), (_THREADS, 1, 1)), params)
+    first, *others = results.values()
+    return [array.owner for array in (_nchw(first, value.dtype), *others)]
+
+
 def call_of(data, direction):
-    return partial(_run, data, as_list(data.wrt) if direction == "backward" else [])
+    run = _attend if data.operator == "deformable_attention" else _run
+    return partial(run, data, as_list(data.wrt) if direction == "backward" else [])

@@ -15,7 +15,9 @@ torch_side = cache(TorchSide)  # PyTorch reuses memory only within one stream
 
 
 def contenders_of(case):
-    return ["ours", *["flat"] * (case.row.operator in flat.ENTRIES), *peers_of(case, "gpu")]
+    # The decoder's targets are against `grid_sample` alone.
+    has_flat = case.row.operator in flat.ENTRIES and not case.name.startswith("detr_decoder")
+    return ["ours", *["flat"] * has_flat, *peers_of(case, "gpu")]
 
 
 def our_result(data, direction):

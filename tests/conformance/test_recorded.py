@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import roikernels
+from roikernels._ops.operators import OPERATORS, RECORDS
 from tests import reference
 from tests.operators.arrays import (
     TOLERANCE,
@@ -52,6 +53,8 @@ def tolerance_of(recorded):
 def rearranged(case):
     """The same call with `x` in the other memory order, and an image column as `image_index`."""
     (x, second, *rest), options = case["args"], dict(case["kwargs"])
+    if case["op"] not in OPERATORS:
+        return [np.asfortranarray(x), second, *rest], options
     if options.get("channel_axis") == -1:
         x = channels_to_end(channels_to_front(x).copy())
     else:
@@ -62,7 +65,7 @@ def rearranged(case):
 
 
 def test_every_operator_has_recorded_results():
-    assert len({case["op"] for path in FILES for case in read_cases(path)}) == 13
+    assert {case["op"] for path in FILES for case in read_cases(path)} == set(RECORDS)
 
 
 @every_file

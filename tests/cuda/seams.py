@@ -3,7 +3,10 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from tests.attention import kernels as attention
+from tests.crops import kernels as crops
 from tests.emulator import RUNTIME, emulate_cuda
+from tests.overlaps import kernels as overlaps
 
 USUAL = {}
 SMALL_TILE = (4, 16, 4)
@@ -48,6 +51,7 @@ SMALL = {
         "BACKWARD_SUM_BYTES": 16,
         "QUEUED_BOXES": 4,
         "BACKWARD_WEIGHTS": (4, 1),
+        **crops.SMALL["warp"],
     },
     "bin_max": {"TILES": {1: (4, 8), 8: (4, 8)}, "WEIGHTS": (16, 1)},
     "window": {
@@ -56,6 +60,8 @@ SMALL = {
         "MOST_LANES": 4,
         "MOST_SPLITS": 8,
     },
+    **attention.SMALL,
+    **overlaps.SMALL,
 }
 CRAMPED = {"reverse": True, "tuning": SMALL}
 SETTINGS = {"usual": USUAL, "cramped": CRAMPED}

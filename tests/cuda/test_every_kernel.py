@@ -8,11 +8,14 @@ import pytest
 from roikernels._backends.cuda.backend import CudaBackend
 from roikernels._backends.cuda.runtime.compiler import KERNEL_FOLDER
 from roikernels._backends.cuda.runtime.launching import TYPE_NAMES
+from tests.attention import kernels as attention
+from tests.crops import kernels as crops
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.workloads import WORKLOADS
 from tests.emulator import assuming
 from tests.operators.arrays import named_type
+from tests.overlaps import kernels as overlaps
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +44,9 @@ MAXIMA = [
 CALLS = [
     copies,
     *MAXIMA,
+    *attention.CALLS,
+    *overlaps.CALLS,
+    *crops.CALLS,
     *WORKLOADS.values(),
     partial(launches_of, "psroi_align", (1, 49, 600, 800), boxes=(10, 5), output_size=7),
     partial(

@@ -5,8 +5,15 @@ carry a leading image column. Results are float64, whatever the type of `x`. Tha
 the geometry's type, in which pixels are chosen. Boxes are taken to be valid.
 """
 
+from .attention import deformable_attention as deformable_attention
+from .attention import deformable_attention_backward as deformable_attention_backward
+from .crops import crop as crop
 from .linear import backward_of, forward_of
 from .maxima import maximum_backward_of, maximum_of
+from .overlaps import box_iou as box_iou
+from .overlaps import box_iou_rotated as box_iou_rotated
+from .overlaps import nms as nms
+from .overlaps import nms_rotated as nms_rotated
 from .upright import (
     deformable_bins,
     multiscale_bins,

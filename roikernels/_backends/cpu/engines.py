@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from roikernels._backends.cpu import loading
 from roikernels._core.backend import BoxTest, HostBoxes
+from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
+from roikernels._core.overlap import OverlapEngine
+from roikernels._core.points import PointsEngine
 from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._geometry.deformable import MovedBins
@@ -74,7 +77,9 @@ class WarpLoops(Protocol):
 
 class DeformableLoops(Protocol):
     def forward(self, x: HostArray, bins: MovedBins, out: HostArray) -> None: ...
-    def backward(self, grad: HostArray, bins: MovedBins, grad_x: HostArray) -> None: ...
+    def backward(
+        self, batches: Iterable[tuple[HostArray, MovedBins]], grad_x: HostArray
+    ) -> None: ...
     def offset_gradient(
         self, grad: HostArray, x: HostArray, bins: MovedBins, out: HostArray
     ) -> None: ...
@@ -106,6 +111,9 @@ class Engines:
     warp: WarpLoops
     deformable: DeformableLoops
     window: WindowLoops
+    points: PointsEngine
+    overlap: OverlapEngine
+    crop: CropEngine
 
     def __init__(self, name: str) -> None:
         self._pattern = "numba.{}.engine" if name == "numba" else "numpy.{}"
@@ -124,18 +132,24 @@ class Engines:
 if TYPE_CHECKING:  # hold every module to its protocol
     from roikernels._backends.cpu.numba.bin_max import engine as numba_bin_max
     from roikernels._backends.cpu.numba.copying import engine as numba_copying
+    from roikernels._backends.cpu.numba.crop import engine as numba_crop
     from roikernels._backends.cpu.numba.deformable import engine as numba_deformable
     from roikernels._backends.cpu.numba.geometry import engine as numba_geometry
+    from roikernels._backends.cpu.numba.overlap import engine as numba_overlap
     from roikernels._backends.cpu.numba.planes import engine as numba_planes
+    from roikernels._backends.cpu.numba.points import engine as numba_points
     from roikernels._backends.cpu.numba.separable import engine as numba_separable
     from roikernels._backends.cpu.numba.warp import engine as numba_warp
     from roikernels._backends.cpu.numba.window import engine as numba_window
     from roikernels._backends.cpu.numpy import (
         bin_max,
         copying,
+        crop,
         deformable,
         geometry,
+        overlap,
         planes,
+        points,
         separable,
         warp,
         window,
@@ -149,3 +163,6 @@ if TYPE_CHECKING:  # hold every module to its protocol
     _warp: list[WarpLoops] = [warp, numba_warp]
     _deformable: list[DeformableLoops] = [deformable, numba_deformable]
     _window: list[WindowLoops] = [window, numba_window]
+    _points: list[PointsEngine] = [points, numba_points]
+    _overlap: list[OverlapEngine] = [overlap, numba_overlap]
+    _crop: list[CropEngine] = [crop, numba_crop]

@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 from roikernels._backends.cuda.bin_max.engine import BinMaxEngine
 from roikernels._backends.cuda.copying import engine as copying
+from roikernels._backends.cuda.overlap.engine import Overlap
 from roikernels._backends.cuda.planes.engine import PlanesEngine
+from roikernels._backends.cuda.points.engine import Points
 from roikernels._backends.cuda.separable.engine import SeparableEngine
+from roikernels._backends.cuda.warp.crop import Crop
 from roikernels._backends.cuda.warp.engine import WarpEngine
 from roikernels._backends.cuda.window.engine import pool
 from roikernels._core.backend import RoiEngine, RoiJob
@@ -44,6 +47,15 @@ class CudaBackend:
 
     def roi_engine(self, job: RoiJob) -> RoiEngine[DeviceArray]:
         return _ENGINES[job.geometry.engine()](self.runtime, job)
+
+    def points(self) -> Points:
+        return Points(self.runtime)
+
+    def overlap(self) -> Overlap:
+        return Overlap(self.runtime)
+
+    def crop(self) -> Crop:
+        return Crop(self.runtime)
 
     def window_forward(
         self,

@@ -1,3 +1,5 @@
 """The benchmarked rows of the operators that pool no map, one file per family."""
 
-ARRAY_ROWS = {}
+from tests.benchmarks.rows import attention, crops, overlaps
+
+ARRAY_ROWS = {**attention.ROWS, **overlaps.ROWS, **crops.ROWS}

@@ -36,22 +36,25 @@ def _proposals(dtype, piled, small):
     )
 
 
-def _as_opencv_agrees(rng, count, objects, threshold):
-    """Rotated boxes. OpenCV takes a nested pair to overlap by 1, so none overlaps only slightly."""
-    boxes = crowd(rng, count + count // 2, objects, True)
+def _rotated_candidates(rng, count, objects, threshold):
+    """OpenCV takes nested boxes to overlap by 1, so where both would be kept they are made equal."""
+    boxes, scores = crowd(rng, count, objects, True), _scores(rng, count)
+    data = ArrayData(
+        "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}
+    )
     with rk.cpu_backend("numpy"):
-        is_nested = rk.box_iou_rotated(boxes, boxes, over="first") > 0.999
-        is_slight = rk.box_iou_rotated(boxes, boxes) <= threshold
-    boxes = boxes[~(is_nested & is_slight).any(axis=1)]
-    assert len(boxes) >= count
-    return boxes[:count]
+        while True:
+            kept = data.call("forward")()
+            is_inside = rk.box_iou_rotated(boxes[kept], boxes[kept], over="first") > 0.999
+            better, worse = np.triu(is_inside | is_inside.T, 1).nonzero()
+            if not len(worse):
+                return data
+            boxes[kept[worse]] = boxes[kept[better]]
 
 
 def _aerial(dtype, piled, small):
-    rng, count = np.random.default_rng(0), 200 if small else 2000
-    boxes = _as_opencv_agrees(rng, count, count * 3 // 20, 0.1)
-    arrays = {"boxes": boxes, "scores": _scores(rng, count)}
-    return ArrayData("nms_rotated", arrays, {"iou_threshold": 0.1})
+    count = 200 if small else 2000
+    return _rotated_candidates(np.random.default_rng(0), count, count * 3 // 20, 0.1)
 
 
 def _aerial_pairs(dtype, piled, small):
@@ -163,12 +166,8 @@ def odd_calls(rng):
         yield f"box_iou of {count} by {len(others)}", ours, "torchvision", theirs
         if count > 1000:
             continue
-        threshold = rng.choice([0.1, 0.3]).item()
-        boxes = _as_opencv_agrees(rng, count, objects, threshold)
-        others = crowd(rng, len(others), objects, True)
-        data = ArrayData(
-            "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}
-        )
+        data = _rotated_candidates(rng, count, objects, threshold)
+        boxes, others = data.arrays["boxes"], crowd(rng, len(others), objects, True)
         yield (
             f"nms_rotated of {count} at {threshold}",
             data.call("forward"),

@@ -23,7 +23,7 @@ from roikernels._backends.cuda.runtime.launching import (
 from roikernels._core.device import DeviceArray, DType, Runtime, Shape
 from roikernels._core.layout import dense_strides
 
-MAX_AXES = 5
+MAX_AXES = 6
 
 
 class CopyParams(ctypes.Structure):
@@ -161,7 +161,7 @@ def transpose(runtime: Runtime, source: DeviceArray, target: DeviceArray, to_las
     plan, tile = plan_transpose(source.dtype, is_wide), tuning.TILE
     across, down = (columns - 1) // tile + 1, (rows - 1) // tile + 1
     params, count = plan.parameters(), images * across * down
-    strides = rows * item, item, size * item, 0, 0, 1, columns, size, 0, 0
+    strides = rows * item, item, size * item, 0, 0, 0, 1, columns, size, 0, 0, 0
     _write_copy(params, 0, source.pointer, target.pointer, count, columns, rows, *strides)
     params.sizes[0], params.sizes[1] = divisor(across), divisor(down)
     plan.launch(runtime, count, params)

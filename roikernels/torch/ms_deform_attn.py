@@ -1,0 +1,50 @@
+"""Stands in for the `MultiScaleDeformableAttention` extension of Deformable DETR and its heirs.
+
+Examples
+--------
+>>> import torch
+>>> import roikernels.torch.ms_deform_attn as MSDA  # was: import MultiScaleDeformableAttention
+>>> value, shapes, starts = torch.rand(3, 16, 2, 8), torch.tensor([[4, 4]]), torch.tensor([0])
+>>> locations, weights = torch.rand(3, 5, 2, 1, 4, 2), torch.rand(3, 5, 2, 1, 4)
+>>> MSDA.ms_deform_attn_forward(value, shapes, starts, locations, weights, 2).shape
+torch.Size([3, 5, 16])
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from roikernels.torch import _attention
+
+__all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
+
+
+def ms_deform_attn_forward(
+    value: Tensor,
+    shapes: Any,
+    level_start_index: Any,
+    locations: Tensor,
+    weights: Tensor,
+    im2col_step: int,
+) -> Tensor:
+    """`roikernels.torch.deformable_attention`, with the extension's arguments.
+
+    The levels follow one another, so `level_start_index` is not read. Nor is `im2col_step`: any
+    batch size works.
+    """
+    return _attention.deformable_attention(value, shapes, locations, weights)
+
+
+def ms_deform_attn_backward(
+    value: Tensor,
+    shapes: Any,
+    level_start_index: Any,
+    locations: Tensor,
+    weights: Tensor,
+    grad_output: Tensor,
+    im2col_step: int,
+) -> list[Tensor]:
+    """Return the gradients of `value`, `locations` and `weights`."""
+    table, sizes = _attention.read_shapes(shapes)
+    arguments = grad_output, value, table, locations, weights, sizes, None, value.shape, [True] * 3
+    return list(_attention.GRADIENTS.overload(*arguments))
