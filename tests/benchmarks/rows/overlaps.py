@@ -37,7 +37,7 @@ def _proposals(dtype, piled, small):
 
 
 def _rotated_candidates(rng, count, objects, threshold):
-    """OpenCV takes nested boxes to overlap by 1, so where both would be kept they are made equal."""
+    """OpenCV takes nested boxes to overlap by 1, so any two that we would keep are made equal."""
     boxes, scores = crowd(rng, count, objects, True), _scores(rng, count)
     data = ArrayData(
         "nms_rotated", {"boxes": boxes, "scores": scores}, {"iou_threshold": threshold}
