@@ -65,6 +65,7 @@ struct CoveringBin {
 // A bin of bilinear samples. `Samples` has `position(t)`, which never falls as t grows, and
 // `sample_weight(t, is_free, fraction)`: the sample's weight in the mean, and the derivatives of
 // the part that goes to the upper pixel. A free sample could move right without being clamped.
+// With `DIFFERENTIATES_RIGHT` a segment holds its upper pixel even at a whole coordinate.
 template <typename Samples>
 struct SampledBin {
   // Up to this many samples are quicker to try one by one than to bisect.
@@ -107,7 +108,7 @@ struct SampledBin {
 
   struct Split {
     int32 lower;
-    bool is_whole;
+    bool is_alone;  // a segment needs no upper pixel
     Pack<Weight, 2> weights;
   };
 
@@ -117,7 +118,7 @@ struct SampledBin {
     const bool is_free = position >= 0 && position < Real(last_pixel);
     const Weight whole = samples.sample_weight(t, is_free, fraction);
     return {int32(lower),
-            fraction == 0,
+            Samples::DIFFERENTIATES_RIGHT ? !is_free : fraction == 0,
             {{{(1 - fraction) * whole.value, -whole.by_start, -whole.by_end},
               {fraction * whole.value, whole.by_start, whole.by_end}}}};
   }
@@ -158,7 +159,7 @@ struct SampledBin {
         if (at == u && u + 1 < SEGMENT) segment.weights[u] += sample.weights[0];
         if (at == u - 1) segment.weights[u] += sample.weights[1];
       }
-      segment.count = at + (sample.is_whole ? 1 : 2);
+      segment.count = at + (sample.is_alone ? 1 : 2);
       if (++t == kept.end) break;
       sample = split(t);
     } while (sample.lower - segment.first < SEGMENT - 1);

@@ -42,6 +42,8 @@ struct SampledAxis : AlignAxis<Real> {
 };
 
 struct SampledAxis::Samples {
+  static constexpr bool DIFFERENTIATES_RIGHT = false;  // psroi_align has no box gradient
+
   SampledAxis axis;
   int32 i;
   Count<Real> count;
@@ -198,6 +200,8 @@ struct DeformedAxis {
   }
 
   struct Samples {
+    static constexpr bool DIFFERENTIATES_RIGHT = false;
+
     Real origin, step, by_offset, share;
 
     DEVICE Real position(int32 t) const { return add(origin, mul(Real(t), step)); }
@@ -212,6 +216,41 @@ struct DeformedAxis {
     auto sampled = SampledBin<Samples>::on_map(of_bin, samples, length, Real(0.5));
     sampled.samples.share = reciprocal_of(sampled.kept.size());
     return sampled;
+  }
+};
+
+// deformable_psroi_pool in mmcv's convention: RoIAlign's bins, each from a start of its own.
+struct MovedSampledAxis : AlignAxis<Real> {
+  Real by_offset;  // the derivative of a position
+
+  static DEVICE MovedSampledAxis over(Real a, Real b, Real scale, Count<Real> bins,
+                                      const AxisRule& rule) {
+    const Real start = sub(mul(a, scale), Real(0.5));
+    const Real size = sub(sub(mul(b, scale), Real(0.5)), start);
+    return {of_bin(start, bins.divide(size), rule.samples),
+            mul(rule.offset_scale.as<Real>(), size)};
+  }
+
+  struct Samples {
+    static constexpr bool DIFFERENTIATES_RIGHT = true;
+
+    Real origin, bin, by_offset;
+    Real turn;  // |t + turn| is t + 0.5, but counts down in a reversed bin so that positions rise
+    Count<Real> count;
+
+    DEVICE Real position(int32 t) const {
+      return add(origin, count.divide(mul(fabs(Real(t) + turn), bin)));
+    }
+    DEVICE Weight sample_weight(int32, bool is_free, Real) const {
+      return {count.inverse, is_free ? count.inverse * by_offset : Real(0), 0};
+    }
+  };
+
+  DEVICE SampledBin<Samples> at(int32 i, int32 length, Real offset) const {
+    const Real origin = add(add(start, mul(by_offset, offset)), mul(Real(i), bin));
+    const Real turn = bin < 0 ? Real(0.5) - Real(samples) : Real(0.5);
+    const Samples of_bin{origin, bin, by_offset, turn, Count<Real>::of(greater(samples, 1))};
+    return SampledBin<Samples>::on_map(of_bin, samples, length, 1);
   }
 };
 

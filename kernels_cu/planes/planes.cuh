@@ -7,7 +7,7 @@
 #include "../common/collective.cuh"
 #include "../geometry/upright.cuh"
 
-constexpr bool IS_DEFORMED = is_same<Axis, DeformedAxis>;
+constexpr bool IS_DEFORMED = is_same<Axis, DeformedAxis> || is_same<Axis, MovedSampledAxis>;
 
 // The bins of one axis fall evenly into groups, each with its own channels or its own offsets.
 DEVICE int32 group_of_bin(int32 bin, int32 groups, int32 bins) {
@@ -125,7 +125,7 @@ struct Planes {
   DEVICE auto bin(const Pack<Real, 4>& box, int32 index, Real offset, bool is_x) const {
     const Kind axis = Kind::over(is_x ? box[0] : box[1], is_x ? box[2] : box[3], scale.as<Real>(),
                                  is_x ? Count<Real>(columns) : Count<Real>(rows), rule);
-    if constexpr (is_same<Kind, DeformedAxis>) {
+    if constexpr (IS_DEFORMED) {
       return axis.at(index, is_x ? width : height, offset);
     } else {
       return axis.at(index, is_x ? width : height);

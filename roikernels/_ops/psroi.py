@@ -1,9 +1,10 @@
 """R-FCN's position-sensitive pooling, plain and deformable."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from roikernels._geometry.deformable import Deformable
+from roikernels._geometry.deformable import AlignedDeformable, Deformable
 from roikernels._geometry.whole_pixels import BinMean
 from roikernels._inputs import limits, options
 from roikernels._inputs.box_forms import Regions
@@ -23,14 +24,21 @@ def describe_bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> 
 
 @options.remembered
 def describe_deformable(
-    output_size: Any, spatial_scale: Any, group_size: Any, sample_per_part: Any, trans_std: Any
+    output_size: Any,
+    spatial_scale: Any,
+    group_size: Any,
+    sample_per_part: Any,
+    trans_std: Any,
+    convention: Any,
 ) -> Deformable:
     size = options.size(output_size)
-    return Deformable(
+    aligned = options.choice(convention, "convention", ("paddle", "mmcv")) == "mmcv"
+    least = -math.inf if aligned else 1
+    return (AlignedDeformable if aligned else Deformable)(
         size,
         (options.positive(spatial_scale),),
         size if group_size is None else options.size(group_size, "group_size"),
-        options.integer(sample_per_part, "sample_per_part", 1, limits.SAMPLES),
+        max(options.integer(sample_per_part, "sample_per_part", least, limits.SAMPLES), 0),
         options.finite(trans_std, "trans_std"),
     )
 
@@ -129,6 +137,7 @@ def deformable_psroi_pool(
     group_size: int | Sequence[int] | None = None,
     sample_per_part: int = 1,
     trans_std: float = 0.1,
+    convention: str = "paddle",
     image_index: Any = None,
     boxes_per_image: Any = None,
     channel_axis: int = 1,
@@ -146,9 +155,13 @@ def deformable_psroi_pool(
     group_size : int or (int, int), optional
         (GH, GW), by default `output_size`. With 1 every bin reads the same channel.
     sample_per_part : int
-        Bilinear samples per bin and axis.
+        Bilinear samples per bin and axis. With `convention="mmcv"`, 0 or less takes one for each
+        pixel of the bin.
     trans_std : float
         An offset of 1 moves a bin by this fraction of its box.
+    convention : {"paddle", "mmcv"}
+        Paddle's way, which is the paper's, rounds the box and averages the samples that are on the
+        map. mmcv's samples each moved bin as `roi_align` does.
     boxes, output_size, spatial_scale, image_index, boxes_per_image, channel_axis, out
         As in `roi_align`.
 
@@ -166,7 +179,7 @@ def deformable_psroi_pool(
     array([[[[3.5]]]])
     """
     geometry = describe_deformable(
-        output_size, spatial_scale, group_size, sample_per_part, trans_std
+        output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     )
     regions = Regions(boxes, image_index, boxes_per_image, offsets)
     return pool(DEFORMABLE_PSROI_POOL, geometry, x, regions, channel_axis, out)
@@ -184,6 +197,7 @@ def deformable_psroi_pool_backward(
     group_size: int | Sequence[int] | None = None,
     sample_per_part: int = 1,
     trans_std: float = 0.1,
+    convention: str = "paddle",
     image_index: Any = None,
     boxes_per_image: Any = None,
     channel_axis: int = 1,
@@ -205,7 +219,7 @@ def deformable_psroi_pool_backward(
     array([0.2, 0.8])
     """
     geometry = describe_deformable(
-        output_size, spatial_scale, group_size, sample_per_part, trans_std
+        output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     )
     regions = Regions(boxes, image_index, boxes_per_image, offsets)
     if offsets is None and "offsets" in options.gradient_names(

@@ -1,6 +1,7 @@
 """Deformable pooling that learns its own offsets."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ class DeformablePSRoIPool(Configured):
         The bins per box, (PH, PW).
     hidden_features : int
         The width of the predictor's hidden layer.
-    spatial_scale, group_size, sample_per_part, trans_std, channel_axis
+    spatial_scale, group_size, sample_per_part, trans_std, convention, channel_axis
         As in `roikernels.deformable_psroi_pool`. With `group_size=1` every channel is pooled.
 
     Attributes
@@ -54,10 +55,11 @@ class DeformablePSRoIPool(Configured):
         group_size: Sizes | None = None,
         sample_per_part: int = 1,
         trans_std: float = 0.1,
+        convention: str = "paddle",
         channel_axis: int = 1,
     ) -> None:
         checked = describe_deformable(
-            output_size, spatial_scale, group_size, sample_per_part, trans_std
+            output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
         )
         super().__init__(
             output_size=checked.size,
@@ -65,6 +67,7 @@ class DeformablePSRoIPool(Configured):
             group_size=checked.groups,
             sample_per_part=sample_per_part,
             trans_std=trans_std,
+            convention=convention,
             channel_axis=options.channel_axis(channel_axis),
         )
         self.in_channels = options.integer(in_channels, "in_channels", 1, limits.RESULT_BYTES)
@@ -81,6 +84,12 @@ class DeformablePSRoIPool(Configured):
         self.predictor = nn.Sequential(
             nn.Linear(self.in_channels // groups * bins, hidden), nn.ReLU(), last
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "convention" not in state:  # pickled by release 0.1.0
+            *names, last = state["_option_names"]
+            state = state | {"convention": "paddle", "_option_names": (*names, "convention", last)}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(
         self,

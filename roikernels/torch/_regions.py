@@ -183,6 +183,7 @@ def deformable_psroi_pool(
     group_size: Sizes | None = None,
     sample_per_part: int = 1,
     trans_std: float = 0.1,
+    convention: str = "paddle",
     image_index: Indices = None,
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
@@ -198,7 +199,7 @@ def deformable_psroi_pool(
     >>> offsets.grad.flatten()
     tensor([0.2000, 0.8000])
     """
-    given = output_size, spatial_scale, group_size, sample_per_part, trans_std
+    given = output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     others = channel_axis, image_index, boxes_per_image, offsets
     return _calls.pool("deformable_psroi_pool", x, boxes, given, *others)
 

@@ -51,7 +51,7 @@ _FROM_FIELDS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "canonical_size": lambda old: old["level_threshold"] / (1 - 2**-20),
     "canonical_level": lambda old: 0,
     "position_sensitive": lambda old: old["per_bin"],
-    "convention": lambda old: "torchvision" if old["round_after_scaling"] else "paddle",
+    "convention": lambda old: "torchvision" if old.get("round_after_scaling") else "paddle",
     "group_size": lambda old: old["groups"],
     "trans_std": lambda old: old["offset_scale"],
     "padding": lambda old: [n for p in zip(old["before"], old["after"], strict=True) for n in p],

@@ -60,6 +60,20 @@ def test_one_box_along_a_very_long_map(backend, name, sides):
 
 @on_cpu
 @pytest.mark.slow
+@pytest.mark.parametrize("sides", [(2, 100_000), (1500, 1500)], ids=["wide", "square"])
+def test_one_deformable_bin_over_a_whole_map(backend, sides):
+    x = np.indices(sides, np.float32).sum(axis=0)[None, None] / (sum(sides) - 2)
+    options = {"boxes": [[0, 0, sides[1], sides[0]]], "offsets": None, "output_size": 1}
+    options |= {"sample_per_part": 0, "convention": "mmcv"}
+    output = within_the_limit(partial(rk.deformable_psroi_pool, **options), x)
+    assert_close(output, np.full(output.shape, 0.5))
+    backward = partial(rk.deformable_psroi_pool_backward, **options)
+    gradient = within_the_limit(backward, np.ones_like(output), x)
+    assert (gradient * x).sum(dtype=float) == pytest.approx(0.5, rel=1e-5)
+
+
+@on_cpu
+@pytest.mark.slow
 def test_the_maximum_of_a_very_long_bin(backend):
     x = np.arange(LONG, dtype=np.float32).reshape(1, 1, 1, -1)
     pool = partial(rk.roi_pool, boxes=[[5, 0, LONG - 9, 0]], output_size=1)

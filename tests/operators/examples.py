@@ -18,6 +18,8 @@ OPTIONS = {
     "deformable_psroi_pool": {"sample_per_part": 2, "trans_std": 0.2},
     "deformable_psroi_pool-grouped": {"group_size": (1, 2), "sample_per_part": 3},
     "deformable_psroi_pool-rigid": {"group_size": 1, "offsets": None},
+    "deformable_psroi_pool-mmcv": {"convention": "mmcv", "group_size": 1, "sample_per_part": 0},
+    "deformable_psroi_pool-mmcv_fixed": {"convention": "mmcv", "sample_per_part": 3},
     "prroi_pool": {},
     "prroi_pool-sensitive": {"position_sensitive": True},
     "roi_perspective_transform": {"output_size": (4, 9)},

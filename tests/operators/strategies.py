@@ -133,6 +133,8 @@ def roi_calls(draw, name, dtype):
         return Call(name, x, options)
     if name == "deformable_psroi_pool":
         options["offsets"] = draw(mostly(offsets(count, channels), st.none(), 5))
+        if draw(st.booleans()):
+            options |= {"convention": "mmcv", "sample_per_part": draw(one_of([0, -1, 1, 2, 5]))}
     return Call(name, x, options | {"spatial_scale": scale})
 
 
@@ -164,10 +166,13 @@ def window_calls(draw, name, dtype):
 
 
 def bad_options(name):
-    """One option with a value that is wrong whatever the rest of the call is."""
+    """One option with a value that is wrong whatever the rest of the call is.
+
+    mmcv's convention would take a `sample_per_part` below 1 to be adaptive.
+    """
     return one_of(
         [
-            {option: value}
+            {option: value} | ({"convention": "paddle"} if option == "sample_per_part" else {})
             for option, names, values in BAD_OPTIONS
             for value in values
             if name in names and not isinstance(value, tuple)

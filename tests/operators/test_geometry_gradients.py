@@ -46,7 +46,7 @@ def test_box_gradient_matches_finite_differences(backend, name):
     assert_close(call.backward(backend, grad_output, wrt="boxes"), want, tolerance=1e-6)
 
 
-@for_each(["deformable_psroi_pool", "deformable_psroi_pool-grouped"])
+@for_each(["deformable_psroi_pool", "deformable_psroi_pool-grouped", "deformable_psroi_pool-mmcv"])
 def test_offset_gradient_matches_finite_differences(backend, name):
     call = example(name, "float64")
     grad_output = call.upstream()

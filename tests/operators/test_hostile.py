@@ -50,7 +50,8 @@ def classify_boxes(call):
                 scaled = (box[:4] if len(box) == 5 else box) * scales[int(level)]
                 faulty[k] = not (np.isfinite(box).all() and (abs(scaled) <= 2**24).all())
                 size = scaled[2:4] if len(box) == 5 else scaled[2:4] - scaled[:2]
-                vast[k] = arguments.get("sampling_ratio", 1) <= 0 and size.max() > 2**20
+                samples = arguments.get("sampling_ratio", arguments.get("sample_per_part", 1))
+                vast[k] = samples <= 0 and size.max() > 2**20
     return faulty, vast & ~faulty
 
 

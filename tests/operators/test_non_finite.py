@@ -100,7 +100,8 @@ def test_a_nan_in_grad_output_stays_in_its_image_and_channel(backend, name, layo
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38, -1e10])
-def test_a_wild_offset_drops_its_samples(backend, value):
-    call = example("deformable_psroi_pool")
+@for_each(["deformable_psroi_pool", "deformable_psroi_pool-mmcv"])
+def test_a_wild_offset_drops_its_samples(backend, name, value):
+    call = example(name)
     call.arguments["offsets"].flat[::5] = value
     call.check(backend)

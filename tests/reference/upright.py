@@ -161,6 +161,7 @@ def deformable_bins(
     group_size=None,
     sample_per_part=1,
     trans_std=0.1,
+    convention="paddle",
 ):
     real, (height, width) = geometry_type(x), per_axis(output_size)
     s, std = real(spatial_scale), real(trans_std)
@@ -171,7 +172,7 @@ def deformable_bins(
     classes, (part_h, part_w) = offsets.shape[1] // 2, offsets.shape[2:]
     per_class = x.shape[1] // groups // classes
 
-    def axis_rule(a, b, n, count, i, offset):
+    def paddle_rule(a, b, n, count, i, offset):
         start, end = round_half_away(a) * s - 0.5, (round_half_away(b) + 1) * s - 0.5
         size = np.maximum(end - start, 0.1)
         step, t = size / count, np.arange(sample_per_part).astype(real)
@@ -181,6 +182,19 @@ def deformable_bins(
         slope = add_up(np.ceil(kept), 1, n) - add_up(np.floor(kept), 1, n)
         samples = max(len(kept), 1)
         return bilinear_weights(kept, n) / samples, slope * float(std) * float(size) / samples
+
+    def mmcv_rule(a, b, n, count, i, offset):
+        start = a * s - 0.5
+        size = (b * s - 0.5) - start
+        with np.errstate(over="ignore", invalid="ignore"):
+            positions = bin_samples(start + (std * size) * offset, size, count, i, sample_per_part)
+        samples = max(len(positions), 1)
+        weights = bilinear_weights(positions[(positions >= -1) & (positions <= n)], n)
+        left = np.floor(positions[(positions >= 0) & (positions < n - 1)])
+        slope = add_up(left + 1, 1, n) - add_up(left, 1, n)
+        return weights / samples, slope * float(std) * float(size) / samples
+
+    axis_rule = {"paddle": paddle_rule, "mmcv": mmcv_rule}[convention]
 
     def bins():
         for k, image, (x1, y1, x2, y2) in each_box(boxes, real):

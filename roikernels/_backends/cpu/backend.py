@@ -10,17 +10,21 @@ import numpy as np
 
 from roikernels._backends.cpu.engines import Batches, Engines, TapLoops, WarpLoops
 from roikernels._core.backend import BoxTest, HostBoxes, RoiEngine, RoiJob
+from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import RoiGeometry, Size, Window
+from roikernels._core.overlap import OverlapEngine
+from roikernels._core.points import PointsEngine
 from roikernels._core.types import BOOL, FLOAT64, LONG_SUM, UINT8, quietly, sum_type
 from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding, in_float64
-from roikernels._geometry.deformable import Deformable, MovedBins, frames_of
+from roikernels._geometry.deformable import Deformable, MovedBins, boxes_in_runs, frames_of, runs_of
 from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.warps import WarpGeometry
 from roikernels._geometry.windows import most_overlap
 
 G = TypeVar("G", bound=UprightGeometry | WarpGeometry)
+_RUN_ELEMENTS = 2**17  # in the crops, offsets and frames of the runs that are worked on at once
 
 
 def _comparable(x: HostArray) -> HostArray:
@@ -63,6 +67,15 @@ class CpuBackend:
 
     def roi_engine(self, job: RoiJob) -> RoiEngine[HostArray]:
         return _ENGINES[job.geometry.engine()](self, job)
+
+    def points(self) -> PointsEngine:
+        return self.engines.points
+
+    def overlap(self) -> OverlapEngine:
+        return self.engines.overlap
+
+    def crop(self) -> CropEngine:
+        return self.engines.crop
 
     def window_forward(
         self,
@@ -201,18 +214,40 @@ class _DeformableEngine(_Engine[Deformable]):
             offsets = np.zeros((job.output_shape[0], 2, 1, 1), job.real)
         frames = frames_of(self.geometry, self.boxes.coordinates, self.sides(), offsets.shape[2:])
         self.bins = MovedBins(self.geometry, frames, offsets, self.boxes.image)
+        self.large = boxes_in_runs(self.bins)
+
+    def runs(self, box: int, crops: HostArray) -> Iterator[tuple[HostArray, MovedBins]]:
+        """A large box's runs, each with a copy of its crop."""
+        each = crops[box].size + self.bins.offsets[box].size + 32
+        for runs in runs_of(self.bins, box, self.sides(), max(_RUN_ELEMENTS // each, 1)):
+            yield crops[box : box + 1].repeat(len(runs.image), axis=0), runs
 
     @quietly
     def forward(self, maps: list[Any], out: HostArray, extras: tuple[Any, ...]) -> None:
         self.engines.deformable.forward(maps[0], self.bins, out)
+        for box in self.large:
+            sums = np.zeros(out.shape[1:])
+            for crops, runs in self.runs(box, out):
+                crops = np.empty(crops.shape, self.job.real)
+                self.engines.deformable.forward(maps[0], runs, crops)
+                sums += crops.sum(axis=0, dtype=FLOAT64)
+            out[box] = sums
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, argmax: Any) -> None:
+        batches = chain([(grad, self.bins)], *[self.runs(box, grad) for box in self.large])
         with in_float64(sums, self.crowding().crowds_pixels()) as grad_x:
-            self.engines.deformable.backward(grad, self.bins, grad_x)
+            self.engines.deformable.backward(batches, grad_x)
 
     @quietly
     def geometry_gradient(self, grad: HostArray, maps: list[Any], out: HostArray) -> None:
         self.engines.deformable.offset_gradient(grad, maps[0], self.bins, out)
+        for box in self.large:
+            sums = np.zeros(out.shape[1:])
+            for grads, runs in self.runs(box, grad):
+                terms = np.empty_like(runs.offsets)
+                self.engines.deformable.offset_gradient(grads, maps[0], runs, terms)
+                sums += terms.sum(axis=0, dtype=FLOAT64)
+            out[box] = sums
 
 
 _ENGINES: dict[str, Callable[[CpuBackend, RoiJob], RoiEngine[HostArray]]] = {

@@ -73,10 +73,10 @@ def _weight(samples: Samples, pixels: Tensor) -> Tensor:
     return torch.where(samples.kept, lower + upper, 0.0)
 
 
-def sampled_weights(geometry: Align, origin: Tensor, width: Tensor, pixels: Tensor) -> Tensor:
+def sampled_weights(samples: int, origin: Tensor, width: Tensor, pixels: Tensor) -> Tensor:
     last = pixels[-1]
-    if geometry.samples:
-        stated = stated_samples(origin, width, geometry.samples, last)
+    if samples:
+        stated = stated_samples(origin, width, samples, last)
         return _weight(Samples(*[part[..., None] for part in stated]), pixels).mean(2)
     count = width.detach().ceil()
     divisor = count.clamp(min=1)
@@ -85,7 +85,7 @@ def sampled_weights(geometry: Align, origin: Tensor, width: Tensor, pixels: Tens
     near = first[..., None] + numbers(_NEAR_SAMPLES, first)
     position = origin[..., None] + (near + 0.5) * width[..., None] / divisor[..., None]
     weights = _weight(locate(position, last, 1), pixels[:, None])
-    return torch.where(near < count[..., None], weights, 0.0).sum(3) / divisor
+    return torch.where(near < count[..., None], weights, 0.0).sum(first.dim()) / divisor
 
 
 def integrated_weights(low: Tensor, high: Tensor, bins: int, pixels: Tensor) -> Tensor:

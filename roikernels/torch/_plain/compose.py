@@ -9,7 +9,7 @@ from torch import Tensor
 from roikernels._core.layout import channels_to_back, channels_to_front
 from roikernels._core.types import mean_type, sum_type
 from roikernels._geometry.align import Align
-from roikernels._geometry.deformable import Deformable
+from roikernels._geometry.deformable import AlignedDeformable, Deformable
 from roikernels._geometry.precise import Precise
 from roikernels._geometry.warps import Perspective, Rotated
 from roikernels._geometry.whole_pixels import BinMax, BinMean
@@ -27,6 +27,7 @@ _COMPOSITIONS: dict[type, Composition] = {
     BinMean: upright.bin_mean,
     BinMax: upright.bin_max,
     Deformable: upright.deformable,
+    AlignedDeformable: upright.deformable,
     Rotated: warps.rotated,
     Perspective: warps.perspective,
 }

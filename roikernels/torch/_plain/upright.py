@@ -95,7 +95,7 @@ def align(geometry: Align, maps: list[Tensor], regions: Regions) -> list[Tensor]
             low: Tensor, high: Tensor, bins: int, pixels: Tensor, scale: float = scale
         ) -> Tensor:
             origin, width = axes.aligned_bins(geometry, low, high, scale, bins)
-            return axes.sampled_weights(geometry, origin, width, pixels)
+            return axes.sampled_weights(geometry.samples, origin, width, pixels)
 
         own, is_own = _separable(geometry, x, regions, weigh), regions.level == number
         pooled = own if pooled is None else torch.where(is_own[:, None, None, None], own, pooled)
@@ -159,6 +159,48 @@ def bin_max(geometry: BinMax, maps: list[Tensor], regions: Regions) -> list[Tens
     return [maxima.masked_fill(is_empty, 0), argmax.masked_fill(is_empty, -1)]
 
 
+def _moved_bins(
+    geometry: Deformable, boxes: Tensor, offsets: Tensor, axis: int, number: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Their origins, (K, classes, PH, PW), and their width."""
+    low, high = (edge.detach()[..., None] for edge in _edges(boxes, axis))
+    scale, moves = geometry.scales[0], offsets[:, 1 - axis :: 2]
+    if geometry.aligned:
+        start = low * scale - 0.5
+        size = (high * scale - 0.5) - start
+        width = size / geometry.size[axis]
+        return (start + (geometry.offset_scale * size) * moves) + number * width, width
+    start = axes.round_half_away(low) * scale - 0.5
+    size = (((axes.round_half_away(high) + 1) * scale - 0.5) - start).clamp(min=0.1)
+    width = size / geometry.size[axis]
+    return (number * width + start) + (moves * geometry.offset_scale) * size, width
+
+
+def _deformable_adaptive(
+    geometry: Deformable, x: Tensor, image: Tensor, moved: list[tuple[Tensor, Tensor]]
+) -> Tensor:
+    """As `_separable`, but every bin has weights of its own. One column of bins at a time."""
+    classes, (height, width), groups = moved[0][0].shape[1], geometry.size, geometry.groups
+    down, across = (
+        axes.sampled_weights(0, origin[..., None], side[..., None], numbers(x.shape[2 + axis], x))
+        for axis, (origin, side) in enumerate(moved)
+    )
+    down, across = (a.permute(3, 1, 2, 0, 4) for a in (down, across))  # (PW, classes, PH, K, n)
+    rows = numbers(x.shape[0] * x.shape[2], image)
+    owner = rows // x.shape[2]
+    planes = x.reshape(x.shape[0], classes, -1, *groups, x.shape[2], x.shape[3])
+    planes = planes.permute(4, 1, 2, 3, 0, 5, 6).flatten(4, 5)  # (GW, classes, C, GH, N * H, W)
+    if groups[0] > 1:
+        planes = planes.index_select(3, numbers(height, image) * groups[0] // height)
+    columns = []
+    for j in range(width):
+        weights = torch.where(owner == image[:, None], down[j][..., rows - owner * x.shape[2]], 0.0)
+        lines = weights[:, None] @ planes[j * groups[1] // width]  # (classes, C, PH, K, W)
+        columns.append((lines * across[j][:, None]).sum(4))
+    means = torch.stack(columns, 4).permute(3, 0, 1, 2, 4)
+    return means.reshape(-1, x.shape[1] // (groups[0] * groups[1]), height, width)
+
+
 def deformable(geometry: Deformable, maps: list[Tensor], regions: Regions) -> list[Tensor]:
     """The axes of the samples are (K, classes, PH, PW, rows, columns)."""
     x, (boxes, image, _, offsets), (height, width) = maps[0], regions, geometry.size
@@ -166,18 +208,17 @@ def deformable(geometry: Deformable, maps: list[Tensor], regions: Regions) -> li
     bins = numbers(height, image)[:, None], numbers(width, image)
     offsets = offsets.index_select(2, bins[0][:, 0] * offsets.shape[2] // height)
     offsets = offsets.index_select(3, bins[1] * offsets.shape[3] // width)
+    moved = [_moved_bins(geometry, boxes, offsets, n, bins[n].to(x.dtype)) for n in (0, 1)]
+    if not (count := geometry.samples):
+        return [_deformable_adaptive(geometry, x, image, moved)]
     located = []
-    for axis in (0, 1):
-        low, high = (axes.round_half_away(edge.detach())[..., None] for edge in _edges(boxes, axis))
-        start = low * geometry.scales[0] - 0.5
-        size = (((high + 1) * geometry.scales[0] - 0.5) - start).clamp(min=0.1)
-        step, moves = size / geometry.size[axis], offsets[:, 1 - axis :: 2] * geometry.offset_scale
-        origin = (bins[axis].to(x.dtype) * step + start) + moves * size
-        position = (
-            origin[..., None] + numbers(geometry.samples, x) * (step / geometry.samples)[..., None]
-        )
-        lower, upper, share, kept = axes.locate(position, numbers(x.shape[2 + axis], x)[-1], 0.5)
-        found = lower, torch.where(share > 0, upper, lower), share, kept
+    for axis, (origin, side) in enumerate(moved):
+        origin, side, last = origin[..., None], side[..., None], numbers(x.shape[2 + axis], x)[-1]
+        if geometry.aligned:
+            found = axes.stated_samples(origin, side, count, last)
+        else:
+            found = axes.locate(origin + numbers(count, x) * (side / count), last, geometry.margin)
+            found = found._replace(upper=torch.where(found.share > 0, found.upper, found.lower))
         located.append(Samples(*[part.unsqueeze(5 - axis) for part in found]))
 
     classes, (rows, columns) = offsets.shape[1] // 2, geometry.groups
@@ -188,5 +229,6 @@ def deformable(geometry: Deformable, maps: list[Tensor], regions: Regions) -> li
     first = ((plane * (rows * columns) + group) * x.shape[2])[..., None, None]
     samples = interpolate(lambda row, column: table[(first + row) * x.shape[3] + column], *located)
     kept = (located[0].kept & located[1].kept).to(x.dtype).sum((4, 5)).clamp(min=1)
-    means = (samples.sum((4, 5)) / kept[..., None]).permute(0, 1, 4, 2, 3)
+    divisor = count**2 if geometry.aligned else kept[..., None]
+    means = (samples.sum((4, 5)) / divisor).permute(0, 1, 4, 2, 3)
     return [means.reshape(-1, x.shape[1] // (rows * columns), height, width)]

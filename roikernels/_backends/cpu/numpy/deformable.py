@@ -3,7 +3,7 @@
 Arrays are (taps, ..., boxes, classes, channels of a class, bins), with 1 where they do not vary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -12,13 +12,14 @@ import numpy as np
 from roikernels._backends.cpu.numpy.indexing import add_at, flat, pieces
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT64, LONG_SUM
+from roikernels._geometry.align import CLIP_MARGIN
 from roikernels._geometry.deformable import MovedBins
 from roikernels._geometry.ragged import equal_runs
 
 
 class _Axis(NamedTuple):
     pixel: HostArray
-    weight: HostArray  # already divided by the number of samples kept
+    weight: HostArray  # already divided by the number of samples
     derivative: HostArray | None  # of the weight, as all samples move
 
 
@@ -31,12 +32,39 @@ class _Piece(NamedTuple):
     across: _Axis
 
 
-def _axis(position: HostArray, side: int, taps: int, with_derivative: bool) -> _Axis:
-    """Taps for samples (S, ...): `taps` pixels in a row, or two per sample if that is fewer."""
-    kept = (position >= -0.5) & (position <= side - 0.5)
-    position = np.fmin(np.fmax(position, 0), side - 1)
-    share = kept / np.maximum(kept.sum(axis=0, dtype=position.dtype), 1)
-    below, above = np.floor(position), np.ceil(position)
+def _positions(
+    bins: MovedBins, box: HostArray, axis: int, number: HostArray, offset: HostArray
+) -> HostArray:
+    """(S, ...), for boxes that take equally many samples. One past its bin's last is NaN."""
+    geometry, frames = bins.geometry, bins.frames
+    start, size, width, step = (a[box, axis, None, None, None] for a in frames[:4])
+    ticks = np.arange(frames.taken[box[0], axis], dtype=offset.dtype).reshape(-1, 1, 1, 1, 1)
+    if not geometry.aligned:
+        origin = (number * width + start) + (offset * geometry.offset_scale) * size
+        return np.asarray(origin + ticks * step)
+    origin = (start + (geometry.offset_scale * size) * offset) + number * width
+    count = frames.samples[box, axis, None, None, None]
+    if bins.are_runs:
+        first = np.fmax(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0)
+        ticks = (first + frames.skipped[box, axis, None, None, None]) + ticks
+    return np.asarray(origin + np.where(ticks < count, (ticks + 0.5) * width / count, np.nan))
+
+
+def _axis(
+    bins: MovedBins, box: HostArray, axis: int, given: HostArray, side: int, with_derivative: bool
+) -> _Axis:
+    """Taps for the `given` positions: pixels in a row, or two per sample if that is fewer."""
+    margin, taps = bins.geometry.margin, bins.frames.taps[box[0], axis]
+    kept = (given >= -margin) & (given <= side - 1 + margin)
+    position = np.fmin(np.fmax(given, 0), side - 1)
+    below = np.floor(position)
+    if bins.geometry.aligned:
+        count = bins.frames.samples[box, axis, None, None, None]
+        above = below + ((given >= 0) & (given < side - 1))
+        first = np.where(bins.frames.step[box, axis, None, None, None] < 0, below[-1], below[0])
+    else:
+        count, above, first = kept.sum(axis=0, dtype=position.dtype), np.ceil(position), below[0]
+    share = kept / np.maximum(count, 1)
     derivative = None
     if taps >= 2 * len(position):
         pixel, upper = np.concatenate([below, above]), (position - below) * share
@@ -44,7 +72,7 @@ def _axis(position: HostArray, side: int, taps: int, with_derivative: bool) -> _
         if with_derivative:
             derivative = np.concatenate([(below - above) * share, (above - below) * share])
     else:
-        pixel = np.add.outer(np.arange(taps, dtype=position.dtype), below[0])
+        pixel = np.add.outer(np.arange(taps, dtype=position.dtype), first)
         weight = (np.maximum(1 - np.abs(position[:, None] - pixel), 0) * share[:, None]).sum(axis=0)
         if with_derivative:
             signs = (above[:, None] == pixel).view(np.int8) - (below[:, None] == pixel)
@@ -54,33 +82,27 @@ def _axis(position: HostArray, side: int, taps: int, with_derivative: bool) -> _
 
 
 def _pieces(bins: MovedBins, x: HostArray, with_derivatives: bool = False) -> Iterator[_Piece]:
-    geometry, frames, offsets, image = bins
-    samples, dtype = geometry.samples, offsets.dtype
+    geometry, frames, offsets, image, _ = bins
     classes, groups = offsets.shape[1] // 2, geometry.groups[0] * geometry.groups[1]
     per_class = x.shape[1] // groups // classes
     _, (per_image, per_channel, *per_pixel) = flat(x)
-    number = np.indices(geometry.size, dtype)[::-1].reshape(2, -1)  # as x, y
+    number = np.indices(geometry.size, offsets.dtype)[::-1].reshape(2, -1)  # as x, y
     planes = (np.arange(classes * per_class) * groups).reshape(classes, per_class, 1)
     group, part = frames.group.ravel(), frames.part.ravel()
     offsets = offsets.reshape(len(offsets), classes, 2, 1, -1)
-    ticks = np.arange(samples, dtype=dtype).reshape(-1, 1, 1, 1, 1)
 
-    keys = (frames.taps[:, 0] << 32) + frames.taps[:, 1]
+    keys = ((frames.taps << 12) + frames.taken) @ [2**32, 1]
     order = keys.argsort(kind="stable")
     for run in equal_runs(keys[order]):
         alike, taps = order[run], frames.taps[order[run.start]].tolist()
-        each = max(taps[0] * taps[1], samples * max(taps) // 2)
+        each = max(taps[0] * taps[1], int(frames.taken[alike[0]].max()) * max(taps) // 2)
         for box, within in _blocks(alike, classes, per_class, len(group), each):
             kinds, channels, some = within
             axes = []
             for axis in (1, 0):
-                start, size, width, step = (a[box, axis].reshape(-1, 1, 1, 1) for a in frames[:4])
                 moved = offsets[box, kinds, axis].take(part[some], axis=3)
-                origin = (number[axis, some] * width + start) + (
-                    moved * geometry.offset_scale
-                ) * size
-                side = x.shape[3 - axis]
-                axes.append(_axis(origin + ticks * step, side, taps[axis], with_derivatives))
+                given = _positions(bins, box, axis, number[axis, some], moved)
+                axes.append(_axis(bins, box, axis, given, x.shape[3 - axis], with_derivatives))
             down, across = axes
             base = (planes[kinds, channels] + group[some]) * per_channel
             base = base + (image[box] * per_image).reshape(-1, 1, 1, 1)
@@ -129,8 +151,13 @@ def forward(x: HostArray, bins: MovedBins, out: HostArray) -> None:
         _by_class(out, bins.offsets)[piece.box, *piece.within] = pooled
 
 
-def backward(grad: HostArray, bins: MovedBins, grad_x: HostArray) -> None:
+def backward(batches: Iterable[tuple[HostArray, MovedBins]], grad_x: HostArray) -> None:
     grad_x.fill(0)
+    for grad, bins in batches:
+        _spread(grad, bins, grad_x)
+
+
+def _spread(grad: HostArray, bins: MovedBins, grad_x: HostArray) -> None:
     for piece in _pieces(bins, grad_x):
         upstream = _by_class(grad, bins.offsets)[piece.box, *piece.within].astype(
             bins.offsets.dtype

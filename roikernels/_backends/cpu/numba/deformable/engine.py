@@ -7,6 +7,7 @@ Channels seldom share offsets, so the lanes run across a box's bins. A bin's sam
 of two axes. Each axis's are merged into taps, which then serve every channel of the class.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,15 @@ import numpy as np
 from roikernels._backends.cpu.numba.boxes.slabs import Maps, maps_of
 from roikernels._backends.cpu.numba.copying.engine import in_order, written_in_order
 from roikernels._backends.cpu.numba.jit import implements, inline, kernel
-from roikernels._backends.cpu.numba.simd.memory import fetch, flat, gather, load, scatter_add, store
+from roikernels._backends.cpu.numba.simd.memory import (
+    fetch,
+    flat,
+    gather,
+    get,
+    load,
+    scatter_add,
+    store,
+)
 from roikernels._backends.cpu.numba.simd.runs import clear
 from roikernels._backends.cpu.numba.simd.vectors import (
     Lanes,
@@ -35,10 +44,12 @@ from roikernels._backends.cpu.numba.simd.vectors import (
 from roikernels._backends.cpu.threads import run_shared
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT64, LONG_SUM
-from roikernels._geometry.deformable import Frames, MovedBins
+from roikernels._geometry.align import CLIP_MARGIN
+from roikernels._geometry.deformable import RUN, Frames, MovedBins
 
 _LANES = 8
 _WANTED_ITEMS = 32
+_KEPT, _ABOVE, _SAMPLE = _LANES, 2 * _LANES, 3 * _LANES  # in the table of samples
 
 
 class DeformPlan(NamedTuple):
@@ -54,20 +65,25 @@ class DeformPlan(NamedTuple):
     bins: int
     classes: int
     parts: int
-    samples: int
     offset_scale: float
+    margin: float
+    are_runs: bool
     block: int
     clears: bool  # run n is all the boxes of image n, whose planes are to be zeroed first
-    wants_derivatives: bool
+    # Each is (True,) or (), since a length is a constant of the compiled kernel.
+    aligned: tuple[bool, ...]
+    derivatives: tuple[bool, ...]
 
 
 class Tables(NamedTuple):
     """The taps of one vector of bins: (axis, tap, lane), flat."""
 
     addresses: HostArray
-    weights: HostArray  # already divided by the number of samples kept
+    weights: HostArray  # already divided by the number of samples
     derivatives: HostArray  # of the weights, as all samples move
-    samples: HostArray  # (2, sample, lane): clamped positions, and 1 for those kept
+    # (sample, 3, lane): the clamped position, 1 if it is kept, and for derivatives the pixel that
+    # gains as it moves right, which is the one that loses if it has none.
+    samples: HostArray
 
 
 class BinVector(NamedTuple):
@@ -102,42 +118,86 @@ def _visit(
 
 
 @inline
+def _record(table: HostArray, at: int, position: Vector, side: int, margin: float) -> Vector:
+    """Write one sample of each bin, and return 1 for those that are kept."""
+    zero = cast(0, position)
+    is_kept = where((position >= -margin) & (position <= side - 1 + margin), zero + 1, zero)
+    store(table, at, at_most(at_least(position, 0), side - 1))
+    store(table, at + _KEPT, is_kept)
+    return is_kept
+
+
+@inline
+def _place(
+    plan: DeformPlan, own: int, number: Vector, offset: Vector, side: int, table: HostArray
+) -> Vector:
+    """Fill the table with one axis's samples, and return how many each bin's mean is of.
+
+    `own` is where the frames have that axis of the box.
+    """
+    frames, tick, end = plan.frames, cast(0, offset), get(plan.frames.taken, own) * _SAMPLE
+    start, size = cast(get(frames.start, own), tick), cast(get(frames.size, own), tick)
+    width, step = cast(get(frames.bin, own), tick), cast(get(frames.step, own), tick)
+    if not len(plan.aligned):
+        origin, count = (number * width + start) + (offset * plan.offset_scale) * size, tick
+        for at in range(0, end, _SAMPLE):
+            count += _record(table, at, origin + tick * step, side, plan.margin)
+            if len(plan.derivatives):
+                store(table, at + _ABOVE, ceil(load(table, at, tick)))
+            tick += 1
+        return count
+    origin = (start + (size * plan.offset_scale) * offset) + number * width
+    count = cast(get(frames.samples, own), tick)
+    if plan.are_runs:
+        tick = at_least(floor((-1 - origin) / step) - CLIP_MARGIN, 0) + get(frames.skipped, own)
+    for at in range(0, end, _SAMPLE):
+        position = origin + where(tick < count, (tick + 0.5) * width / count, np.nan)
+        to = end - _SAMPLE - at if get(frames.step, own) < 0 else at  # so that positions rise
+        _record(table, to, position, side, plan.margin)
+        if len(plan.derivatives):
+            is_free = (position >= 0) & (position < side - 1)
+            store(table, to + _ABOVE, where(is_free, floor(position) + 1, load(table, to, tick)))
+        tick += 1
+    return count
+
+
+@inline
 def _merge(
-    plan: DeformPlan, k: int, axis: int, origin: Vector, side: int, stride: int, tables: Tables
+    plan: DeformPlan, own: int, count: Vector, side: int, stride: int, tables: Tables
 ) -> range:
-    """Fill one axis's taps, and return where they are in the tables."""
-    samples, whole, zero = plan.samples, lane_numbers(origin, np.int64), cast(0, origin)
-    step, kept, keeps = cast(plan.frames.step[k, axis], origin), zero, samples * _LANES
-    for t in range(samples):
-        position = origin + step * t
-        is_kept = where((position >= -0.5) & (position <= side - 0.5), zero + 1, zero)
-        store(tables.samples, t * _LANES, at_most(at_least(position, 0), side - 1))
-        store(tables.samples, keeps + t * _LANES, is_kept)
-        kept += is_kept
-    share, taps = 1 / at_least(kept, 1), plan.frames.taps[k, axis]
-    start, first = axis * 2 * keeps, floor(load(tables.samples, 0, zero))
+    """Turn the placed samples into one axis's taps, and return where those are in the tables."""
+    samples, taps = get(plan.frames.taken, own), get(plan.frames.taps, own)
+    share, whole, zero = 1 / at_least(count, 1), lane_numbers(count, np.int64), cast(0, count)
+    start, end = (own & 1) * (len(tables.weights) >> 1), samples * _SAMPLE
+    first = floor(load(tables.samples, 0, zero))
     for tap in range(taps):
         if taps < 2 * samples:  # pixels in a row, to which any sample may add
             pixel, weight, derivative = first + tap, zero, zero
-            for at in range(0, keeps, _LANES):
+            for at in range(0, end, _SAMPLE):
                 position = load(tables.samples, at, zero)
-                is_kept = load(tables.samples, keeps + at, zero)
-                weight = fma(at_least(1 - magnitude(position - pixel), 0), is_kept, weight)
-                if plan.wants_derivatives:
-                    derivative += where(ceil(position) == pixel, is_kept, zero)
+                is_kept = load(tables.samples, at + _KEPT, zero)
+                weight += at_least(is_kept - magnitude(position - pixel), 0)
+                if len(plan.derivatives):
+                    above = load(tables.samples, at + _ABOVE, zero)
+                    derivative += where(above == pixel, is_kept, zero)
                     derivative = derivative - where(floor(position) == pixel, is_kept, zero)
         else:  # two pixels for each sample
-            position = load(tables.samples, tap // 2 * _LANES, zero)
-            is_kept = load(tables.samples, keeps + tap // 2 * _LANES, zero)
+            at = tap // 2 * _SAMPLE
+            position = load(tables.samples, at, zero)
+            is_kept = load(tables.samples, at + _KEPT, zero)
             below, above = floor(position), ceil(position)
+            if len(plan.derivatives):
+                above = load(tables.samples, at + _ABOVE, zero)
             pixel, weight = above, (position - below) * is_kept
             derivative = (above - below) * is_kept
             if tap % 2 == 0:
                 pixel, weight, derivative = below, is_kept - weight, 0 - derivative
-        pixels = cast(at_most(pixel, side - 1), lane_numbers(origin, np.int32))
-        store(tables.addresses, start + tap * _LANES, cast(pixels, whole) * stride)
+        pixels = cast(at_most(pixel, side - 1), lane_numbers(count, np.int32))
+        # The mask changes nothing, but lets the product leave out the high halves.
+        store(tables.addresses, start + tap * _LANES, (cast(pixels, whole) & 0xFFFFFFFF) * stride)
         store(tables.weights, start + tap * _LANES, weight * share)
-        store(tables.derivatives, start + tap * _LANES, derivative * share)
+        if len(plan.derivatives):
+            store(tables.derivatives, start + tap * _LANES, derivative * share)
     return range(start, start + taps * _LANES, _LANES)
 
 
@@ -146,7 +206,7 @@ def _deform(
     first: int, stop: int, action: Any, plan: DeformPlan, x: Maps, lanes: Lanes, tables: Tables
 ) -> None:
     unroll_loops()
-    zero, frames = zeros(lanes), plan.frames
+    zero = zeros(lanes)
     real, whole = lane_numbers(zero, plan.offsets), lane_numbers(zero, np.int64)
     per_class, padded = x.channels // plan.classes, plan.lookup.shape[1]
     blocks = -(-per_class // plan.block)
@@ -164,13 +224,11 @@ def _deform(
                 slots += (k * plan.classes + kind) * 2 * plan.parts
                 rows = columns = range(0)
                 for axis in range(2):
-                    moved = (
-                        gather(plan.offsets, slots + axis * plan.parts, real) * plan.offset_scale
-                    )
-                    origin = load(plan.numbers, axis * padded + number, real) * frames.bin[k, axis]
-                    origin = (origin + frames.start[k, axis]) + moved * frames.size[k, axis]
+                    offset = gather(plan.offsets, slots + axis * plan.parts, real)
+                    numbers = load(plan.numbers, axis * padded + number, real)
                     side, stride = (x.height, x.per_row) if axis else (x.width, x.per_pixel)
-                    columns, rows = rows, _merge(plan, k, axis, origin, side, stride, tables)
+                    samples = _place(plan, 2 * k + axis, numbers, offset, side, tables.samples)
+                    columns, rows = rows, _merge(plan, 2 * k + axis, samples, side, stride, tables)
                 planes = load(plan.lookup, number, whole) + (x.origin + plan.image[k] * x.per_image)
                 for channel in range(low, high):
                     at, count = (k * x.channels + channel) * plan.bins + number, plan.bins - number
@@ -238,15 +296,15 @@ def _differentiate(
         by_y = _weighed(line, load(tables.derivatives, a, zero), by_y)
     upstream = _upstream(action.grad, bins, zero)
     for axis, derivative in enumerate((by_x, by_y)):
-        derivative = derivative * (plan.frames.size[bins.box, axis] * plan.offset_scale)
+        derivative = derivative * (get(plan.frames.size, 2 * bins.box + axis) * plan.offset_scale)
         derivative = where(lane_numbers(zero, np.int64) < bins.left, derivative, zero)
         scatter_add(
             action.sums, bins.slots + axis * plan.parts, _weighed(upstream, derivative, zero)
         )
 
 
-def _run(action: Any, moved: MovedBins, x: HostArray) -> None:
-    geometry, frames, offsets, image = moved
+def _run(action: Any, moved: MovedBins, x: HostArray, clears: bool = False) -> None:
+    geometry, frames, offsets, image, are_runs = moved
     maps = maps_of(x, x.shape[1] // (geometry.groups[0] * geometry.groups[1]))
     classes, bins = offsets.shape[1] // 2, frames.group.size
     order, block = image.argsort(kind="stable"), maps.channels // classes
@@ -269,15 +327,17 @@ def _run(action: Any, moved: MovedBins, x: HostArray) -> None:
         bins,
         classes,
         offsets[0, 0].size,
-        geometry.samples,
         geometry.offset_scale,
+        geometry.margin,
+        are_runs,
         block,
-        isinstance(action, Spreading),
-        isinstance(action, Differentiating),
+        clears,
+        (True,) * geometry.aligned,
+        (True,) * isinstance(action, Differentiating),
     )
 
     def scratch() -> tuple[Tables]:
-        size = 4 * geometry.samples * _LANES
+        size = 4 * (geometry.samples or RUN) * _LANES
         return (Tables(np.empty(size, np.int64), *np.empty((3, size), offsets.dtype)),)
 
     dtype = FLOAT64 if 4 * geometry.samples > LONG_SUM else offsets.dtype
@@ -291,10 +351,11 @@ def forward(x: HostArray, bins: MovedBins, out: HostArray) -> None:
         _run(Pooling(flat(crops)), bins, x)
 
 
-def backward(grad: HostArray, bins: MovedBins, grad_x: HostArray) -> None:
-    action = Spreading(flat(in_order(grad, channels_last=False)))
+def backward(batches: Iterable[tuple[HostArray, MovedBins]], grad_x: HostArray) -> None:
     with written_in_order(grad_x, channels_last=False) as planes:
-        _run(action, bins, planes)
+        for number, (grad, bins) in enumerate(batches):
+            action = Spreading(flat(in_order(grad, channels_last=False)))
+            _run(action, bins, planes, clears=number == 0)
 
 
 def offset_gradient(grad: HostArray, x: HostArray, bins: MovedBins, out: HostArray) -> None:
