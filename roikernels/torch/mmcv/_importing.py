@@ -1,0 +1,66 @@
+"""Makes `mmcv._ext` when mmcv asks for it."""
+
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from roikernels.torch._attention import deformable_attention
+from roikernels.torch.mmcv import _attention, _convolution, _focal_loss, _overlaps, _pooling
+
+EXTENSION = "mmcv._ext"
+_ATTENTION = "mmcv.ops.multi_scale_deform_attn"
+
+SERVED: dict[str, Callable[..., Any]] = {
+    name: getattr(family, name)
+    for family in (_attention, _convolution, _focal_loss, _overlaps, _pooling)
+    for name in family.__all__
+}
+# mmcv's report of the environment asks for these.
+SERVED["get_compiler_version"] = SERVED["get_compiling_cuda_version"] = lambda: "n/a (roikernels)"
+
+
+def _unserved(name: str) -> Callable[..., Any]:
+    """mmcv checks on import that each function exists, whether or not a model calls it."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {EXTENSION!r} has no attribute {name!r}")
+
+    def refuse(*arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError(
+            f"{EXTENSION}.{name} is not served by roikernels: this operator needs a compiled mmcv"
+        )
+
+    return refuse
+
+
+def _attend(
+    value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any
+) -> Any:
+    return deformable_attention(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+
+class _AttentionLoader(SourceFileLoader):
+    """Off the GPU, mmcv's layer calls a `grid_sample` function in place of the extension."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["multi_scale_deformable_attn_pytorch"] = _attend
+
+
+class _Finder(Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == EXTENSION:
+            return ModuleSpec(name, self, origin="roikernels")
+        spec = PathFinder.find_spec(name, path) if name == _ATTENTION else None
+        if spec and spec.origin:
+            spec.loader = _AttentionLoader(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(SERVED, __getattr__=_unserved)
+
+
+FINDER = _Finder()
