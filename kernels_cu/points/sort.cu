@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) points_scan(const SortPara
   const int32 tiles = int32(p.tiles.value);
   int32* counts = p.counts + (p.first_block + blockIdx.x) * (tiles + 1) * DIGITS + threadIdx.x;
   int32 total = 0;
-  constexpr int AT_ONCE = 32;
+  constexpr int AT_ONCE = 64;
   for (int32 first = 0; first < tiles; first += AT_ONCE) {
     int32 some[AT_ONCE];
 #pragma unroll

@@ -79,6 +79,10 @@ class Case(NamedTuple):
         return ROWS.get(self.name) or ARRAY_ROWS[self.name]
 
     @property
+    def waits(self):
+        return self.name in ARRAY_ROWS and self.row.waits
+
+    @property
     def direction(self):
         return self.variant.removesuffix("_piled")
 

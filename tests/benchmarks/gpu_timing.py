@@ -20,7 +20,7 @@ ROUNDS = 1 if REHEARSAL else 7
 def set_count(case):
     """So many input sets that a set's bytes come round again only after four times L2's size."""
     cache_size = import_module("cupy").cuda.runtime.deviceGetAttribute(_L2_SIZE, 0)
-    return 2 if REHEARSAL else 2 + 4 * cache_size // case.least_bytes()
+    return 2 if REHEARSAL or case.waits else 2 + 4 * cache_size // case.least_bytes()
 
 
 class CupySide:
@@ -106,9 +106,13 @@ class Replay:
     The graph writes to workspaces that are back in the pool, so allocate nothing between rounds.
     """
 
-    def __init__(self, side, calls):
+    def __init__(self, side, calls, waits=False):
+        """Calls that wait for the GPU are simply made again, so their host time counts too."""
         self.side, self.repeats = side, 1
-        self.replay, self.results = side.capture(calls)
+        if waits:
+            self.replay, self.results = lambda: [call() for call in calls], [calls[-1]()]
+        else:
+            self.replay, self.results = side.capture(calls)
         self.round()  # the first replay uploads the graph
         self.repeats += 0 if REHEARSAL else int(_ROUND_SECONDS / seconds_of(self.round))
         self.calls = self.repeats * len(calls)

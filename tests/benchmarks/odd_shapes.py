@@ -6,6 +6,7 @@ A family draws one call. Its features are arrays with the axes (N, C, *spatial) 
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import cv2
@@ -17,6 +18,7 @@ from torch.nn import functional
 import roikernels as rk
 from tests.benchmarks.boxes import Boxes
 from tests.benchmarks.homographies import output_corners, rotated_matrices
+from tests.benchmarks.rows import attention, crops, overlaps
 from tests.benchmarks.workloads import LAYOUTS, noise
 
 VIEWS = {
@@ -281,8 +283,19 @@ FAMILIES = {
 }
 
 
+# Those of the operators that pool no map, with the most calls of each.
+OTHER_FAMILIES = {
+    attention: (20, {}),
+    overlaps: (None, {}),
+    crops: (None, {"tolerance": crops.ROWS["pose"].peers[0].tolerance}),
+}
+
+
 def contests(seed=0, most=None):
     """`most` limits the calls of each family."""
     for number, (family, count) in enumerate(FAMILIES.items()):
         for draw in range(count)[:most]:
             yield family(np.random.default_rng([seed, number, draw]))
+    for module, (count, details) in OTHER_FAMILIES.items():
+        for call in islice(module.odd_calls(np.random.default_rng(seed)), most or count):
+            yield Contest(*call, **details)

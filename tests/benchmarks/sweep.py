@@ -100,7 +100,7 @@ def digest(result):
 def time_case(timing, side, case, calls, chosen):
     def run():
         values = digest(calls[0]())
-        return values, timing.Replay(side, calls).seconds_per_call()
+        return values, timing.Replay(side, calls, case.waits).seconds_per_call()
 
     want, usual = run()
     print(f"{case} as shipped: {usual * 1e6:.1f} us", flush=True)

@@ -69,7 +69,7 @@ def test_gpu(benchmark, case, contender):
             check_peer(peer, case, side, calls[0])
         calls[0]()
         host = gpu_timing.host_seconds(side, calls)
-        replay = Replay(side, calls)
+        replay = Replay(side, calls, case.waits)
         if not peer:  # what the graph wrote, against a plain call of ours, which each peer checks
             assert_agree(side.fetch(replay.results[-1]), want, TOLERANCE[case.dtype])
         benchmark.pedantic(replay.round, rounds=gpu_timing.ROUNDS)

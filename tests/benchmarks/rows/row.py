@@ -49,6 +49,7 @@ class ArrayRow:
     wrt: Any = None  # if the row has a backward
     dtype: str | None = None  # if it is fixed
     small: bool = False
+    waits: bool = False  # for the GPU, which no graph can hold
     least_bytes: Callable | None = None  # from the data and a direction, if not all is read
 
     def data(self, layout=None, dtype="float32", piled=False):
