@@ -49,7 +49,7 @@ class CropEngine(Protocol):
 
     @property
     def crop_unchecked(self) -> Callable[..., bool] | None:
-        """As `crop`, if it has one, for the pair that `read_rows` gives.
+        """As `crop`, if it has one, for the pair that `read_rows` gives. One image needs no index.
 
         It returns False, and leaves the output alone, if a region may need an error or a warning.
         """

@@ -54,28 +54,29 @@ def _is_pillow(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-@lru_cache(maxsize=256)
+def key_of(given: tuple[Any, ...]) -> list[Any] | None:
+    """Options in a form that a typed cache tells apart, unless one is of a rare type."""
+    key = list(given)
+    for position, value in enumerate(given):
+        if type(value) in _PLAIN:
+            continue
+        if type(value) is np.ndarray and value.size <= limits.ROW and value.dtype.kind in "iuf":
+            key[position] = value.shape, value.dtype, value.tobytes()
+        elif type(value) in (tuple, list) and _PLAIN.issuperset(kinds := tuple(map(type, value))):
+            key[position] = kinds, tuple(value)  # 1, 1.0 and True are equal, but not all accepted
+        else:
+            return None
+    return key
+
+
+@lru_cache(maxsize=256, typed=True)
 def _known(*key: Any) -> list[Cropping]:
     return []
 
 
 def describe_crop(*given: Any) -> Cropping:
     """`_describe`, which is spared options that it has seen, lists and arrays among them."""
-    key: list[Any] = []
-    for value in given:
-        if type(value) is np.ndarray and value.size <= limits.ROW:
-            key.append(value.shape)
-            value = value.ravel().tolist()
-        key.append(type(value))
-        if type(value) is list or type(value) is tuple:
-            kinds, value = tuple(map(type, value)), tuple(value)
-            if not _PLAIN.issuperset(kinds):
-                return _describe(*given)
-            key.append(kinds)  # 1, 1.0 and True are equal, but not all are accepted
-        elif type(value) not in _PLAIN:
-            return _describe(*given)
-        key.append(value)
-    known = _known(*key)
+    known = _known(*key) if (key := key_of(given)) else []
     if not known:
         known.append(_describe(*given))
     return known[0]

@@ -19,8 +19,6 @@ from roikernels.torch._plain import crops as plain
 from roikernels.torch._portable import quiet_tracer
 from roikernels.torch._regions import Boxes, Indices
 
-__all__ = ["Crops", "crop"]
-
 # Lets torch.export save a program that returns one.
 _register_namedtuple(Crops, serialized_type_name="roikernels.Crops")
 

@@ -130,6 +130,20 @@ def test_out(backend, order):
     assert np.array_equal(out, backend.call(rk.crop, IMAGE, (4, 9), **options, keep_aspect=True)[0])
 
 
+@every_kind
+def test_a_call_that_recurs_is_still_checked(backend, kind):
+    given = with_one_sound(kind, UNSOUND[kind][:1])
+    for form in np.array, np.ndarray.tolist:
+        for count, image in enumerate([IMAGE, ~IMAGE, IMAGE], 1):
+            options = {kind: given[:1].repeat(count, 0), "mean": [count // 3, 0, 0]}
+            got = backend.call(rk.crop, image, 6, **options | {kind: form(options[kind])})
+            assert_matches_reference(got, image, 6, **options)
+        with pytest.warns(rk.BoxWarning):
+            backend.call(rk.crop, IMAGE, 6, **{kind: form(given)}, mean=[1, 0, 0])
+        with pytest.raises(ValueError, match="row 0 must be finite"):
+            backend.call(rk.crop, IMAGE, 6, **{kind: form(given * np.nan)}, mean=[1, 0, 0])
+
+
 @pytest.fixture
 def on_numpy():
     with rk.cpu_backend("numpy"):

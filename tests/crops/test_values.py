@@ -119,6 +119,13 @@ def test_types(backend, given, wanted, kind):
     assert_matches_reference(got, image, SIZE, **regions(kind), **NORMALISED)
 
 
+@pytest.mark.parametrize("view", ["offset", "swapped channels", "without alpha", "mirrored"])
+def test_wide_pixels_in_any_order(backend, view):
+    image, options = noise(1, 40, 52, 3).astype(np.float32), regions("boxes") | {"dtype": "float16"}
+    want = backend.call(rk.crop, image, SIZE, **options)
+    assert_same_bits(backend.call(rk.crop, VIEWS[view](image), SIZE, **options), want)
+
+
 def test_any_byte_but_0_is_true(backend):
     mask = noise(40, 52) & 0x81
     got = backend.call(rk.crop, mask.view(bool), SIZE, **regions("boxes"))

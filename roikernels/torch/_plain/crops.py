@@ -73,7 +73,7 @@ def _most(samples: Tensor) -> Any:
     if is_jit_tracing():
         return most
     count = most.item()
-    torch._check(count >= 1)  # type: ignore[no-untyped-call]
+    torch._check(count >= 1)
     return count
 
 

@@ -26,16 +26,19 @@ class _Plan(NamedTuple):
     work_per_sample: int
 
 
-def _reading(cropping: Cropping, shape: Shape, steps: list[int], dtype: DType) -> tuple[Any, ...]:
-    """Where a pixel is read, the plane of each output channel, and the tuple `pixel`."""
-    offsets = [channel * steps[3] for channel in cropping.channels]
-    lowest, distinct = min(offsets), sorted(set(offsets))
-    span, room = distinct[-1] + 1 - lowest, WORD - abs(steps[2])
-    in_words = dtype in (UINT8, BOOL) and abs(steps[1]) >= WORD and room > 0
-    if in_words and span <= min(room, _MOST_WOVEN):
-        return [lowest], [offset - lowest for offset in offsets], (0,) * span
-    planes = np.searchsorted(distinct, offsets).tolist()
-    return distinct, planes, (0,) if in_words else ()
+def _reading(cropping: Cropping, steps: list[int], dtype: DType) -> tuple[Any, ...]:
+    """Where a pixel is read, each output channel's plane, `pixel`, and a word's unused bytes."""
+    _, per_row, per_pixel, per_channel = steps
+    offsets = [channel * per_channel for channel in cropping.channels]
+    groups = sorted(set(offsets))
+    span, room, is_bytes = groups[-1] + 1 - groups[0], WORD - abs(per_pixel), dtype in (UINT8, BOOL)
+    in_words = is_bytes and abs(per_row) >= WORD and room > 0
+    in_quartets = not is_bytes and span >= _MOST_WOVEN - 1 and per_pixel > 0
+    if span <= _MOST_WOVEN and (in_quartets or (in_words and span <= room)):
+        groups, planes = groups[:1], [offset - groups[0] for offset in offsets]
+    else:
+        span, planes = int(in_words), np.searchsorted(groups, offsets).tolist()
+    return groups, planes, (0,) * span, (max(-per_pixel, 0), room - span) if in_words else (0, 0)
 
 
 @lru_cache(maxsize=256)
@@ -49,13 +52,13 @@ def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> _Pl
         return _Plan(rule, None, (), None, 0)
 
     steps = [stride // dtype.itemsize * (n > 1) for n, stride in zip(shape, strides, strict=True)]
-    groups, planes, pixel = _reading(cropping, shape, steps, dtype)
+    groups, planes, pixel, unused = _reading(cropping, steps, dtype)
     count = len(groups) * max(len(pixel), 1)
     out_steps = (
         (rows * columns, columns, 1) if cropping.channels_first else (1, columns * depth, depth)
     )
     origin, reach = origin_of(shape, strides, dtype.itemsize), int(not cropping.replicate)
-    layout = origin, *steps[:3], *shape[1:3], reach, count, rows, columns, depth * rows * columns
+    layout = origin, *steps[:3], *shape[1:3], reach, *unused, count, rows, columns
     norms = np.array([cropping.fill, np.negative(cropping.mean), cropping.gain], cropping.real)
     woven = depth if depth <= _MOST_WOVEN and not cropping.channels_first else 1
     tables = np.array(groups, INT64), np.array(planes, INT64) * STRETCH, norms.T.ravel()
@@ -63,7 +66,7 @@ def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> _Pl
     return _Plan(
         rule,
         sampling.sample_upright if kind is BOXES else sampling.sample_warped,
-        ((*layout, *out_steps), *tables, pixel, (0,) * woven),
+        ((*layout, depth * rows * columns, *out_steps), *tables, pixel, (0,) * woven),
         lambda: (np.empty(sampling.ADDRESSES), np.empty(size, cropping.real)),
         rows * (2 + (1 if pixel else 4) * count),
     )
@@ -86,7 +89,12 @@ def _crop(
         return False
     if plan.kernel:
         data = flat(picture) if picture.flags.c_contiguous else spanned(picture)
-        arguments = data.view(BOOL) if picture.dtype == BOOL else data, flat(out), *tables, *plan.constants
+        arguments = (
+            data.view(BOOL) if picture.dtype == BOOL else data,
+            flat(out),
+            *tables,
+            *plan.constants,
+        )
         items, work = count * cropping.size[0], samples * plan.work_per_sample
         run_shared(plan.kernel, items, work, *arguments, scratch=plan.scratch)
     return True

@@ -80,7 +80,11 @@ def tabulate(
     is_plain, is_on_picture, samples = True, is_matrix, plain(0)
     for k in range(len(rows)):
         at, first = SCRATCH + 9 * k, (k + 1) * columns - numbers
-        index = get(rows, k * columns) if columns > numbers else np.float64(get(image, k))
+        index = (
+            np.float64(get(image, k))
+            if len(image)
+            else get(rows, k * columns) * (columns > numbers)
+        )
         is_plain &= (index >= 0) & (index < images) & (index == np.floor(index))
         for n in range(9 if is_matrix else 8):
             own = BOX_CORNERS[n & 7] if numbers == 4 else n
@@ -105,7 +109,7 @@ def tabulate(
         is_plain &= is_sound & ((numbers != 4) | ~is_mirrored)
         is_on_picture |= sides == 15
 
-        used, kept = np.float64(width), height * across / down
+        used, kept = float(width), height * across / down
         if keep_aspect and kept < used:
             used = max(np.floor(kept + 0.5), 1.0)
         if not is_matrix:

@@ -1,10 +1,12 @@
 """Moves the pixels of eight samples between a picture, planes of sums, and the output.
 
-A plane holds one channel of a stretch of a crop's row. A tuple `pixel` says how a picture is read:
-as 8-byte words that hold two pixels of as many bytes as it is long, or if it is empty by elements.
+A plane holds one channel of a stretch of a crop's row. A tuple `pixel` is as long as the adjacent
+elements of a pixel that are read together, or empty if each is read alone. Bytes come as 8-byte
+words that hold two pixels, and other types four elements at a time.
 """
 
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -12,16 +14,14 @@ from numba import types
 from numba.core import cgutils
 
 from roikernels._backends.cpu.numba.jit import inline
-from roikernels._backends.cpu.numba.simd.memory import I64, _keep_rolled, _Memory, get, load
+from roikernels._backends.cpu.numba.simd.memory import I64, _keep_rolled, _Memory, get
 from roikernels._backends.cpu.numba.simd.vectors import (
     I32,
     Lanes,
-    Vector,
     VectorType,
     call_llvm,
     constant,
     convert,
-    fma,
     primitive,
     shuffle,
 )
@@ -78,6 +78,41 @@ def _bytes(memory: Any, start: Any, addresses: list[Any], skips: list[Any], coun
         yield [builder.and_(each, constant(each, 255)) for each in shifted]
 
 
+def _quartets(memory: Any, start: Any, addresses: list[Any], like: Any) -> list[Any]:
+    """The four elements from each address, as four vectors."""
+    builder, kind = memory.builder, ir.VectorType(memory.element, 4).as_pointer()
+    pointers = _pointers(memory, start, addresses, 4)
+    raw = [builder.load(builder.bitcast(at, kind), align=1) for at in pointers]
+    # Samples n and n + 4 share a register, so no shuffle crosses its halves.
+    rows = [memory.decode(shuffle(builder, raw[n], raw[n + 4], range(8)), like) for n in range(4)]
+
+    def mix(low: Any, high: Any, order: list[int]) -> Any:
+        return shuffle(builder, low, high, order + [n + 4 for n in order])
+
+    return [
+        mix(mix(rows[0], rows[1], pairs), mix(rows[2], rows[3], pairs), picks)
+        for pairs in ([0, 8, 1, 9], [2, 10, 3, 11])
+        for picks in ([0, 1, 8, 9], [2, 3, 10, 11])
+    ]
+
+
+def _pair(memory: Any, reading: Any, addresses: list[Any], count: int, like: Any) -> list[Any]:
+    """The channels of the left pixels and those of the right ones."""
+    builder, kind = memory.builder, VectorType(types.int32, LANES)
+    start, *skips = cgutils.unpack_tuple(builder, reading)
+    left, right = (builder.add(start, skip) for skip in skips)
+    if not count:
+        pointers = [_pointers(memory, first, addresses, 1) for first in (left, right)]
+        return [[memory.decode(_vector(builder, [*map(builder.load, p)]), like)] for p in pointers]
+    if memory.dtype == types.uint8:
+        pixels = _bytes(memory, start, addresses, skips, count)
+        return [[convert(memory.context, builder, c, kind, like) for c in p] for p in pixels]
+    # What is read beyond a pixel lies towards the other, and so inside the picture.
+    early = builder.sub(right, I64(4 - count))
+    low, high = (_quartets(memory, first, addresses, like) for first in (left, early))
+    return [low[:count], high[-count:]]
+
+
 @primitive
 def add_pairs(
     data: Any, table: Any, at: Any, reading: Any, pixel: Any, left: Any, right: Any, sums: Any
@@ -90,28 +125,13 @@ def add_pairs(
     def emit(context: Any, builder: Any, a: Any, b: Any, n: Any, how: Any, *rest: Any) -> Any:
         memory, totals = _picture(context, builder, data, a), cgutils.unpack_tuple(builder, rest[3])
         addresses = _addresses(context, builder, table, b, n, range(LANES))
-        start, *skips = cgutils.unpack_tuple(builder, how)
-
-        def elements(skip: Any, weight: Any) -> list[Any]:
-            pointers = _pointers(memory, builder.add(start, skip), addresses, 1)
-            value = memory.decode(_vector(builder, [*map(builder.load, pointers)]), left)
-            if memory.half or isinstance(data.dtype, types.Float):  # keep out a weightless NaN
-                nothing = constant(value, 0)
-                value = builder.select(builder.fcmp_ordered(">", weight, nothing), value, nothing)
-            return [value]
-
-        def converted(value: Any) -> Any:
-            return convert(context, builder, value, VectorType(types.int32, LANES), left)
-
-        if len(pixel):
-            pair = [
-                [*map(converted, p)] for p in _bytes(memory, start, addresses, skips, len(pixel))
-            ]
-        else:
-            pair = [*map(elements, skips, rest[1:3])]
+        pair = _pair(memory, how, addresses, len(pixel), left)
         for values, weight in zip(pair, rest[1:3], strict=True):
             if data.dtype == types.boolean:  # Pillow's True is 255
                 values = [call_llvm(builder, "minnum", each, constant(each, 1)) for each in values]
+            elif not isinstance(data.dtype, types.Integer):  # a NaN without weight stays out
+                counts = builder.fcmp_ordered(">", weight, constant(weight, 0))
+                values = [builder.select(counts, each, constant(each, 0)) for each in values]
             terms = zip(values, totals, strict=True)
             totals = [call_llvm(builder, "fmuladd", value, weight, total) for value, total in terms]
         return cgutils.pack_array(builder, totals)
@@ -170,51 +190,86 @@ def _packed(builder: Any, values: list[Any]) -> Any:
     return shuffle(builder, raw, raw, [n for n in range(4 * LANES) if n % 4 < len(values)])
 
 
-@primitive
-def _write_pixels(out: Any, at: Any, step: Any, count: Any, channels: Any, woven: Any) -> Any:
-    """Up to `count` pixels, `step` apart, of as many of the four `channels` as `woven` is long."""
-    depth = len(woven)
+def _interleaved(memory: Any, values: list[Any], like: Any) -> Any:
+    if memory.dtype == types.uint8:
+        return _packed(memory.builder, values)
+    builder, depth = memory.builder, len(values)
+    low, high = (
+        shuffle(builder, values[n % depth], values[(n + 1) % depth], range(2 * LANES))
+        for n in (0, 2)
+    )
+    order = [n % depth * LANES + n // depth for n in range(depth * LANES)]
+    return memory.encode(shuffle(builder, low, high, order), VectorType(like.dtype, len(order)))
 
-    def emit(
-        context: Any, builder: Any, a: Any, start: Any, apart: Any, most: Any, *rest: Any
-    ) -> None:
-        memory, values = _Memory(context, builder, out, a), cgutils.unpack_tuple(builder, rest[0])
-        if out.dtype == types.uint8:
-            raw = _packed(builder, values[:depth])
-        else:
-            low, high = (shuffle(builder, *values[n : n + 2], range(2 * LANES)) for n in (0, 2))
-            order = [n % depth * LANES + n // depth for n in range(depth * LANES)]
-            kind = VectorType(channels.dtype.dtype, depth * LANES)
-            raw = memory.encode(shuffle(builder, low, high, order), kind)
-        is_short = builder.icmp_signed("<", most, I64(LANES))
-        is_apart = builder.icmp_signed("!=", apart, I64(depth))
-        with builder.if_else(builder.or_(is_short, is_apart), likely=False) as (singly, at_once):
-            with at_once:
-                memory.write(start, raw)
-            with singly:
-                whole, elements = memory.buffer(depth * LANES)
-                builder.store(raw, whole)
-                with cgutils.for_range(builder, builder.select(is_short, most, I64(LANES))) as loop:
-                    to = builder.add(start, builder.mul(loop.index, apart))
-                    for c in range(depth):
-                        own = builder.add(builder.mul(loop.index, I64(depth)), I64(c))
-                        element = builder.load(builder.gep(elements, [own]))
-                        memory.write(builder.add(to, I64(c)), element)
-                _keep_rolled(builder, LANES)
+
+def _write_singly(memory: Any, start: Any, step: Any, count: Any, raw: Any) -> None:
+    builder, depth = memory.builder, raw.type.count // LANES
+    whole, elements = memory.buffer(raw.type.count)
+    builder.store(raw, whole)
+    with cgutils.for_range(builder, count) as loop:
+        to, own = (
+            builder.add(start, builder.mul(loop.index, step)),
+            builder.mul(loop.index, I64(depth)),
+        )
+        for c in map(I64, range(depth)):
+            element = builder.load(builder.gep(elements, [builder.add(own, c)]))
+            memory.write(builder.add(to, c), element)
+    _keep_rolled(builder, LANES)
+
+
+@primitive
+def _write_channels(
+    out: Any, place: Any, woven: Any, scratch: Any, sources: Any, norms: Any, at: Any, share: Any
+) -> Any:
+    """Write as many channels as `woven` is long. Their fill, negated mean and gain are at `at`.
+
+    `place` is where the first pixel goes, the step to the next, how many have sums, and how many
+    there are. `sources` are the planes of the weights off the picture, and of four channels.
+    """
+    depth, like = len(woven), VectorType(scratch.dtype, LANES)
+
+    def emit(context: Any, builder: Any, *given: Any) -> None:
+        target, planes = (
+            _Memory(context, builder, out, given[0]),
+            _Memory(context, builder, scratch, given[3]),
+        )
+        start, step, count, length = cgutils.unpack_tuple(builder, given[1])
+        off, *sums = cgutils.unpack_tuple(builder, given[4])
+        table, mean = (
+            _Memory(context, builder, norms, given[5]),
+            convert(context, builder, given[7], share, like),
+        )
+        numbers = [table.read(builder.add(given[6], I64(n))) for n in range(3 * depth)]
+        numbers = [convert(context, builder, number, norms.dtype, like) for number in numbers]
+
+        def values(n: Any) -> Iterator[Any]:
+            rest = planes.read(builder.add(off, n), LANES)
+            for c in range(depth):
+                fill, shift, gain = numbers[3 * c : 3 * c + 3]
+                total = planes.read(builder.add(sums[c], n), LANES)
+                total = call_llvm(builder, "fmuladd", rest, fill, total)
+                yield builder.fmul(call_llvm(builder, "fmuladd", total, mean, shift), gain)
+
+        is_dense = builder.icmp_signed("==", step, I64(depth))
+        whole = builder.select(is_dense, builder.and_(count, I64(-LANES)), I64(0))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (n, _):
+            to = builder.add(start, builder.mul(n, I64(depth)))
+            target.write(to, _interleaved(target, [*values(n)], like))
+        with cgutils.for_range_slice(builder, whole, length, I64(LANES)) as (n, _):
+            lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
+            used = _vector(builder, [builder.trunc(builder.sub(count, n), I32)] * LANES)
+            is_used = builder.icmp_signed("<", lanes, used)
+            kept = [builder.select(is_used, each, constant(each, 0)) for each in values(n)]
+            raw, to = _interleaved(target, kept, like), builder.add(start, builder.mul(n, step))
+            left = builder.sub(length, n)
+            is_full = builder.icmp_signed(">=", left, I64(LANES))
+            with builder.if_else(builder.and_(is_dense, is_full)) as (at_once, singly):
+                with at_once:
+                    target.write(to, raw)
+                with singly:
+                    _write_singly(target, to, step, builder.select(is_full, I64(LANES), left), raw)
 
     return types.none, emit
-
-
-@inline
-def _channel(planes: HostArray, norms: HostArray, c: int, sums: int) -> tuple[Any, ...]:
-    """Where the sums of an output channel are, and its fill, negated mean and gain."""
-    return sums + get(planes, c), get(norms, 3 * c), get(norms, 3 * c + 1), get(norms, 3 * c + 2)
-
-
-@inline
-def _value(scratch: HostArray, n: int, channel: tuple[Any, ...], off: Vector, share: float) -> Any:
-    at, fill, shift, gain = channel
-    return fma(fma(off, fill, load(scratch, at + n, off)), share, shift) * gain
 
 
 @inline
@@ -225,35 +280,15 @@ def write_stretch(
     norms: HostArray,
     woven: Lanes,
     scratch: HostArray,
-    sources: tuple[int, int],
+    sums: int,
+    off: int,
     share: float,
-    zero: Vector,
 ) -> None:
-    """Normalise `count` columns, and follow them with zeros up to `length`.
-
-    `sources` are the sums' first plane, and the plane of the weights that fell off the picture.
-    """
-    (at, per_channel, per_pixel, count, length), (sums, off), last = place, sources, len(woven) - 1
-    step = len(woven) if last else per_pixel
-    for c in range(0, len(planes), len(woven)):
-        first, second = (
-            _channel(planes, norms, c, sums),
-            _channel(planes, norms, c + min(1, last), sums),
-        )
-        third = _channel(planes, norms, c + min(2, last), sums)
-        fourth = _channel(planes, norms, c + last, sums)
-        n, to = 0, at + c * per_channel
-        while n < count:
-            rest = load(scratch, off + n, zero)
-            values = (
-                _value(scratch, n, first, rest, share),
-                _value(scratch, n, second, rest, share),
-                _value(scratch, n, third, rest, share),
-                _value(scratch, n, fourth, rest, share),
-            )
-            _write_pixels(out, to + n * step, step, count - n, values, woven)
-            n += LANES
-        n = count
-        while n < length:
-            _write_pixels(out, to + n * step, step, length - n, (zero, zero, zero, zero), woven)
-            n += LANES
+    """Normalise `count` columns, and follow them with zeros up to `length`."""
+    (at, per_channel, per_pixel, count, length), last, c = place, len(woven) - 1, 0
+    while c < len(planes):
+        low = sums + get(planes, c), sums + get(planes, c + (last > 0))
+        high = sums + get(planes, c + 2 * (last > 1)), sums + get(planes, c + last)
+        own = at + c * per_channel, per_pixel, count, length
+        _write_channels(out, own, woven, scratch, (off, *low, *high), norms, 3 * c, share)
+        c += len(woven)

@@ -14,7 +14,6 @@ from roikernels._backends.cpu.numba.crop.pixels import (
     BIAS,
     LANES,
     STRETCH,
-    WORD,
     add_pairs,
     foresee,
     load_planes,
@@ -50,7 +49,10 @@ _ROWS_AHEAD = 4  # of the crop
 
 
 class Layout(NamedTuple):
-    """Strides are in elements. Kernels take it as a plain tuple, which Numba types far sooner."""
+    """Strides are in elements, and 0 along an axis of one.
+
+    Kernels take it as a plain tuple, which Numba types far sooner.
+    """
 
     origin: int
     per_image: int
@@ -59,6 +61,8 @@ class Layout(NamedTuple):
     height: int
     width: int
     reach: int  # how far off the picture a sample can differ from the edge: 1, or 0 to replicate
+    skip: int  # the bytes of a word before its left pixel
+    spare: int  # and those after both
     planes: int
     rows: int  # of a crop, as are the rest
     columns: int
@@ -74,12 +78,10 @@ def scratch_size(planes: int) -> int:
 
 
 @inline
-def _reading(start: int, step: int, is_last: bool, pixel: Lanes) -> tuple[int, int, int]:
+def _reading(x: Layout, start: int, is_last: bool) -> tuple[int, int, int]:
     """A word starts at its two pixels. In the last row in memory it ends there, to stay inside."""
-    if len(pixel) == 0:
-        return start, plain(0), step
-    skip = max(-step, 0) + is_last * (WORD - abs(step) - len(pixel))
-    return start - skip, skip, skip + step
+    skip = x.skip + is_last * x.spare
+    return start - skip, skip, skip + x.per_pixel
 
 
 @inline
@@ -97,6 +99,33 @@ def _taps(position: Vector, side: int, reach: int, zero: Vector) -> tuple[Vector
 @inline
 def _is_inside(near: float, far: float, side: int) -> bool:
     return (min(near, far) > _MARGIN) & (max(near, far) < side - 1 - _MARGIN)
+
+
+@inline
+def _positions(line: tuple[float, ...], u: Vector) -> tuple[Vector, Vector]:
+    x, y, depth, x_step, y_step, depth_step = line
+    across, down = fma(u, x_step, x), fma(u, y_step, y)
+    if (depth_step != 0) | (depth != 1):
+        near = 1.0 / fma(u, depth_step, depth)
+        across, down = across * near, down * near
+    return across, down
+
+
+@inline
+def _tabulate(
+    x: Layout,
+    across: Vector,
+    down: Vector,
+    n: int,
+    tables: int,
+    addresses: HostArray,
+    scratch: HostArray,
+) -> None:
+    (column, left, right), (row, upper, lower) = across, down
+    store(addresses, n, fma(row, x.per_row, fma(column, x.per_pixel, BIAS)))
+    store_planes(
+        scratch, tables + _WEIGHTS + n, (upper * left, upper * right, lower * left, lower * right)
+    )
 
 
 @inline
@@ -123,25 +152,32 @@ def _locate(
     is_inside = (far > _MARGIN * depth) & (depth > _MARGIN * far) & (depth > 0)
     is_inside &= _is_inside(x0 / depth, (x0 + x_step * last) / far, x.width)
     is_inside &= _is_inside(y0 / depth, (y0 + y_step * last) / far, x.height)
-    is_projective = (depth_step != 0) | (depth != 1)
-    lanes, n = lane_numbers(zeros(_POSITIONS), np.float64), 0
+    line, lanes, n = (
+        (x0, y0, depth, x_step, y_step, depth_step),
+        lane_numbers(zeros(_POSITIONS), np.float64),
+        0,
+    )
+    while is_inside and n < count:
+        across, down = _positions(line, lanes)
+        column, row = floor(across), floor(down)
+        right, lower = cast(across - column, zero), cast(down - row, zero)
+        _tabulate(
+            x,
+            (column, 1.0 - right, right),
+            (row, 1.0 - lower, lower),
+            n,
+            tables,
+            addresses,
+            scratch,
+        )
+        lanes, n = lanes + LANES, n + LANES
     while n < count:
-        across, down = fma(lanes, x_step, x0), fma(lanes, y_step, y0)
-        if is_projective:
-            near = 1.0 / fma(lanes, depth_step, depth)
-            across, down = across * near, down * near
-        if is_inside:
-            column, row = floor(across), floor(down)
-            right, lower = cast(across - column, zero), cast(down - row, zero)
-            left, upper = 1.0 - right, 1.0 - lower
-        else:
-            column, left, right, beside = _taps(across, x.width, x.reach, zero)
-            row, upper, lower, above = _taps(down, x.height, x.reach, zero)
-            rest = fma(beside, 1.0 - above, above)
-            store(scratch, tables + _OFF + n, rest + load(scratch, tables + off + n, zero))
-        store(addresses, n, fma(row, x.per_row, fma(column, x.per_pixel, BIAS)))
-        weights = upper * left, upper * right, lower * left, lower * right
-        store_planes(scratch, tables + _WEIGHTS + n, weights)
+        across, down = _positions(line, lanes)
+        column, left, right, beside = _taps(across, x.width, x.reach, zero)
+        row, upper, lower, above = _taps(down, x.height, x.reach, zero)
+        rest = fma(beside, 1.0 - above, above)
+        store(scratch, tables + _OFF + n, rest + load(scratch, tables + off + n, zero))
+        _tabulate(x, (column, left, right), (row, upper, lower), n, tables, addresses, scratch)
         lanes, n = lanes + LANES, n + LANES
     return off if is_inside else _OFF
 
@@ -167,8 +203,7 @@ def sample_warped(
     x, tables = Layout(*layout), line_start(scratch)
     zero = cast(0, lane_numbers(zeros(_POSITIONS), scratch))
     clear(scratch, tables + _ZEROS, tables + _OFF, zero)
-    step, below = x.per_pixel * (x.width > 1), x.per_row * (x.height > 1)
-    upper, lower = _reading(0, step, below < 0, pixel), _reading(below, step, below > 0, pixel)
+    upper, lower = _reading(x, plain(0), x.per_row < 0), _reading(x, x.per_row, x.per_row > 0)
     while first < stop:
         k, top = divmod(first, x.rows)
         bottom, at = min(top + stop - first, x.rows), SCRATCH + 9 * k
@@ -211,8 +246,8 @@ def sample_warped(
                     count,
                     min(x.columns - start, STRETCH),
                 )
-                sources, share = (tables + _SUMS, tables + off), 1 / (each_v * each_u)
-                write_stretch(out, place, planes, norms, woven, scratch, sources, share, zero)
+                sums, share = tables + _SUMS, 1 / (each_v * each_u)
+                write_stretch(out, place, planes, norms, woven, scratch, sums, tables + off, share)
         first += bottom - top
 
 
@@ -241,7 +276,7 @@ def sample_upright(
     lanes = lane_numbers(zeros(_POSITIONS), np.float64)
     zero = cast(0, lane_numbers(lanes, scratch))
     clear(scratch, tables + _ZEROS, tables + _OFF, zero)
-    step, last_row = x.per_pixel * (x.width > 1), (x.height - 1) * (x.per_row > 0)
+    last_row = (x.height - 1) * (x.per_row > 0)
     sums, room, row_weights = tables + _SUMS, x.planes * STRETCH, tables + _ROW_WEIGHTS
     while first < stop:
         k, top = divmod(first, x.rows)
@@ -292,7 +327,7 @@ def sample_upright(
                         even, odd = (even, own) if own & 1 else (own, odd)
                         for group in range(len(groups)):
                             corner = base + own * x.per_row + get(groups, group)
-                            reading = _reading(corner, step, own == last_row, pixel)
+                            reading = _reading(x, corner, own == last_row)
                             line = sums + (1 + (own & 1)) * room + group * STRETCH
                             for t in range(each_u):
                                 n, earlier = 0, line if t else tables + _ZEROS
@@ -336,6 +371,6 @@ def sample_upright(
                     count,
                     min(x.columns - start, STRETCH),
                 )
-                sources, share = (sums, tables + off), 1 / (each_v * each_u)
-                write_stretch(out, place, planes, norms, woven, scratch, sources, share, zero)
+                share = 1 / (each_v * each_u)
+                write_stretch(out, place, planes, norms, woven, scratch, sums, tables + off, share)
         first += bottom - top
