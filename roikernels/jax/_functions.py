@@ -27,11 +27,16 @@ def function_of(operator: Record) -> Callable[..., Any]:
     twin = inspect.signature(getattr(roikernels, operator.name))
     signature = twin.replace(parameters=[p for p in twin.parameters.values() if p.name != "out"])
     names = operator.arrays
+    # Their values are checked at once, if they are known. Regions may hold padding, so theirs wait.
+    checked = [] if operator.box_kinds else [n for n in names[1:] if n not in operator.gradients]
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
-        arrays = {name: _read(operator, name, given.pop(name)) for name in names if name in given}
-        _outlined(operator, arrays, given)  # before equal options of other types share a trace
+        passed = {name: given.pop(name) for name in names if name in given}
+        arrays = {name: _read(operator, name, value) for name, value in passed.items()}
+        known = {name: passed[name] for name in checked if _is_on_host(passed.get(name))}
+        # Before equal options of other types share a trace.
+        _outlined(operator, {n: a for n, a in arrays.items() if n not in known}, given | known)
         return _run(operator.name, tuple([(n, _frozen(v, n)) for n, v in given.items()]), arrays)
 
     function.__name__ = function.__qualname__ = operator.name
@@ -47,6 +52,11 @@ def _frozen(value: Any, name: str) -> Any:
         return value
     value = options.listed(value, name)
     return tuple([_frozen(item, name) for item in value]) if options.is_sequence(value) else value
+
+
+def _is_on_host(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    return bool(leaves) and not any(isinstance(leaf, jax.Array) for leaf in leaves)
 
 
 def _outline(array: Any) -> Any:
@@ -68,7 +78,7 @@ def _read(operator: Record, name: str, value: Any) -> Any:
 
 def _outlined(operator: Record, arrays: Arrays, given: dict[str, Any]) -> Any:
     """Check a call, and return the outlines of its results."""
-    function = getattr(roikernels, operator.name).__wrapped__
+    function = getattr(roikernels, operator.name)
     return function(**jax.tree.map(_outline, arrays), **given)
 
 
@@ -138,14 +148,17 @@ def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]
                 f"{operator.name} has no gradient for its boxes: pass them through "
                 "jax.lax.stop_gradient, or use prroi_pool, roi_align or multiscale_roi_align"
             )
-        # Keys are static, so they can carry what is wanted to the backward pass.
-        return pool(arrays), (arrays, dict.fromkeys(set(wrt) & set(operator.gradients)))
+        # Shapes are static, so they can carry what is wanted to the backward pass. Keys cannot: JAX
+        # keeps one structure of what is saved, which a later call would change.
+        wanted = {name: jnp.zeros((0, int(name in wrt))) for name in operator.gradients}
+        return pool(arrays), (arrays, wanted)
 
-    def differentiate(saved: tuple[Arrays, dict[str, None]], grads: list[Any]) -> tuple[Arrays]:
+    def differentiate(saved: tuple[Arrays, Arrays], grads: list[Any]) -> tuple[Arrays]:
         (arrays, wanted), gradients = saved, dict.fromkeys(saved[0])
-        if not wanted or isinstance(grads[0], SymbolicZero) or not grads[0].size:
+        wrt = tuple([name for name, mark in wanted.items() if mark.shape[-1]])
+        if not wrt or isinstance(grads[0], SymbolicZero) or not grads[0].size:
             return (gradients,)
-        wrt, inputs, shapes = tuple(wanted), dict(arrays), {}
+        inputs, shapes = dict(arrays), {}
         likes, structure = jax.tree.flatten(tuple([arrays[name] for name in wrt]))
         if wrt == (first,) and operator.is_linear:  # so that the features need not be kept
             x = inputs.pop(first)
