@@ -3,19 +3,21 @@
 //
 // Macros, from the plans in overlap/engine.py:
 //   REAL     the type of the geometry
+//   WORKING  the type to compute in
 //   ROTATED  1 for rotated boxes
 #pragma once
 
 #include "../common/any_type.cuh"
 
-using Real = REAL;
+using Given = REAL;
+using Real = WORKING;
 
 // A caller's array, with any strides.
 struct Rows {
   const uint8* first;
   int64 row_stride, step;  // in bytes
   int32 type;
-  int32 is_plain;  // aligned, and of type Real
+  int32 is_plain;  // aligned, and of type Given
 };
 
 // Upright: x1, y1, x2, y2. Rotated: the centre, half the sides, the cosine and sine of the
@@ -28,23 +30,25 @@ DEVICE bool is_bad(const Record& box) { return box[0] != box[0]; }
 DEVICE Record read_record(const Rows& rows, int64 row, int32 turn) {
   constexpr int NUMBERS = ROTATED ? 5 : 4;
   const auto address_of = [&](int n) { return rows.first + row * rows.row_stride + n * rows.step; };
-  Pack<Real, NUMBERS> given;
+  Pack<Given, NUMBERS> given;
   if (rows.is_plain) {
 #pragma unroll
-    for (int n = 0; n < NUMBERS; ++n) given[n] = load(reinterpret_cast<const Real*>(address_of(n)));
+    for (int n = 0; n < NUMBERS; ++n) {
+      given[n] = load(reinterpret_cast<const Given*>(address_of(n)));
+    }
   } else {
-    given = load_reals<Real, NUMBERS>(address_of, rows.type);
+    given = load_reals<Given, NUMBERS>(address_of, rows.type);
   }
   bool is_finite = true;
 #pragma unroll
-  for (int n = 0; n < NUMBERS; ++n) is_finite &= fabs(given[n]) < infinity<Real>();
+  for (int n = 0; n < NUMBERS; ++n) is_finite &= fabs(given[n]) < infinity<Given>();
   Record box = filled_pack<FIELDS>(Real(0));
 #pragma unroll
   for (int n = 0; n < 4; ++n) box[n] = given[n];
 #if ROTATED
   double sine, cosine;  // rounded from float64, they are the same as the CPU's
   sincos(double(given[4]) * turn, &sine, &cosine);
-  box[2] = greater(given[2], Real(0)) / 2, box[3] = greater(given[3], Real(0)) / 2;
+  box[2] = greater(box[2], Real(0)) / 2, box[3] = greater(box[3], Real(0)) / 2;
   box[4] = Real(cosine), box[5] = Real(sine);
 #endif
   if (!is_finite) box[0] = not_a_number<Real>();

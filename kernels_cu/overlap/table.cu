@@ -8,14 +8,14 @@
 
 struct TableParams {
   Rows boxes, others;
-  Real* out;
+  Given* out;
   int32 rows, columns, turn, over_first, tile_rows;
   Divisor tile_columns, tiles_across;
   int64 tiles;
 };
 
-DEVICE Real overlap_or_nan(const Record& a, const Record& b, bool over_first) {
-  return is_bad(a) | is_bad(b) ? not_a_number<Real>() : overlap(a, b, over_first);
+DEVICE Given overlap_or_nan(const Record& a, const Record& b, bool over_first) {
+  return is_bad(a) | is_bad(b) ? not_a_number<Given>() : Given(overlap(a, b, over_first));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) overlap_table(const TableParams p) {
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) overlap_table(const TableP
     __syncthreads();
     if (column >= columns || first_row >= rows_a_turn) continue;
     const Record b = read_pack<FIELDS>(records[1][column].at);
-    Real* out = p.out + int64(top + first_row) * p.columns + left + column;
+    Given* out = p.out + int64(top + first_row) * p.columns + left + column;
     for (int32 row = first_row; row < rows; row += rows_a_turn) {
       *out = overlap_or_nan(read_pack<FIELDS>(records[0][row].at), b, p.over_first);
       out += int64(rows_a_turn) * p.columns;

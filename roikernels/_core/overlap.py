@@ -7,6 +7,7 @@ and no score is NaN. On a GPU every input has any strides, type and values.
 from typing import Any, NamedTuple, Protocol
 
 from roikernels._core.device import DType
+from roikernels._core.types import FLOAT64
 
 # Bounds are widened, and the area that must be shared is lessened, by this share. So rounding never
 # makes a test of bounds reject a pair that the overlap itself would accept.
@@ -18,6 +19,15 @@ class PairJob(NamedTuple):
     real: DType
     paired: bool
     over_first: bool
+
+    @property
+    def working(self) -> DType:
+        """The type to compute in, once the boxes are in `real`.
+
+        A turned edge is placed to a share of its own box's size. That error is small beside a
+        union, but in float32 not beside a far smaller first box.
+        """
+        return FLOAT64 if self.turn and self.over_first else self.real
 
 
 class SweepJob(NamedTuple):

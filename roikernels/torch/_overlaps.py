@@ -21,8 +21,6 @@ from roikernels.torch._library import is_jit_tracing, is_transformed
 from roikernels.torch._memory import as_tensor, view
 from roikernels.torch._plain import overlaps as plain
 
-__all__ = ["box_iou", "box_iou_rotated", "nms", "nms_rotated"]
-
 _measure, _suppress = replayed(overlap_call.measure), replayed(overlap_call.suppress)
 _HAS_CUDA = not torch.version.hip  # ROCm's devices are called "cuda" too
 _compiler_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback

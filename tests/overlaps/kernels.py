@@ -1,6 +1,7 @@
 """Calls that reach every entry point, and tuning under which few boxes reach every seam."""
 
 from functools import partial
+from itertools import product
 
 import roikernels
 from tests.cuda.recording import Recorder
@@ -24,8 +25,8 @@ SMALL = {
 def launches(is_rotated, dtype, channels_last=False):
     recorder, suffix = Recorder(), "_rotated" * is_rotated
     boxes, scores = recorder.array((100, 4 + is_rotated), dtype), recorder.array((100,), dtype)
-    for paired in False, True:
-        getattr(roikernels, f"box_iou{suffix}")(boxes, boxes, paired=paired)
+    for paired, over in product([False, True], ["union", "first"][: 1 + is_rotated]):
+        getattr(roikernels, f"box_iou{suffix}")(boxes, boxes, paired=paired, over=over)
     getattr(roikernels, f"nms{suffix}")(boxes, scores, 0.5, size=10)
     return recorder.launches, []
 

@@ -60,6 +60,17 @@ def test_hard_pairs(backend, over):
         assert 0 <= got.min() <= got.max() <= 1
 
 
+def test_the_share_of_a_small_box_on_the_edge_of_a_huge_one(backend):
+    angle = np.linspace(-3, 3, 40)
+    along, across = np.array([np.cos(angle), -np.sin(angle)]), [np.sin(angle), np.cos(angle)]
+    small = np.vstack([along * 9000 + np.multiply(across, 100), np.ones((2, 40)), angle]).T
+    pair = small.astype("float32"), ROTATED.of([[0, 0, 20_000, 200, turn] for turn in angle])
+    want = ROTATED.true_iou(*pair, paired=True, over="first")
+    paired = backend.call(rk.box_iou_rotated, *pair, paired=True, over="first")
+    for got in paired, backend.call(rk.box_iou_rotated, *pair, over="first").diagonal():
+        np.testing.assert_allclose(got, want.astype("float32"), rtol=0, atol=1e-6, strict=True)
+
+
 @both_kinds
 def test_boxes_that_are_apart_give_exactly_zero(backend, kind):
     boxes = kind.crowd(60, objects=4)

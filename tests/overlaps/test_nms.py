@@ -1,12 +1,14 @@
 """Suppression on every back end."""
 
 import tracemalloc
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import roikernels as rk
-from tests.overlaps.boxes import UPRIGHT, assert_same, both_kinds, scores_of
+from roikernels._backends.cpu.numpy import overlap as numpy_engine
+from tests.overlaps.boxes import UPRIGHT, assert_same, both_kinds, on_numpy, scores_of
 
 
 @both_kinds
@@ -143,3 +145,59 @@ def test_200_000_boxes_take_little_scratch_and_both_cpu_back_ends_agree(kind, ob
         assert peak < 64_000_000 + 200 * 200_000
     assert_same(*results)
     assert objects / 2 < len(results[0]) < 200_000
+
+
+@pytest.mark.slow
+@both_kinds
+def test_numpy_takes_under_200_bytes_for_each_further_box(kind):
+    def peak(count):
+        boxes, scores = np.asfortranarray(kind.crowd(count, "float64")), scores_of(count)
+        boxes[0, :4] += 1e12
+        tracemalloc.start()
+        on_numpy(kind.nms, boxes, scores, 0.5, size=300)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    kept_and_groups = 16
+    assert (peak(400_000) - peak(200_000)) / 200_000 + kept_and_groups < 200
+
+
+def with_a_far_box(kind):
+    boxes, scores = kind.crowd(4000), scores_of(4000)
+    far = np.vstack([boxes, kind.of([[1e12, -1e12, 1e7, 1e7, 0]])]), np.append(scores, -1)
+    return (boxes, scores, 0.5), (*far, 0.5)
+
+
+@both_kinds
+def test_a_far_box_does_not_make_numpy_test_all_pairs(kind):
+    results, tested = [], []
+    for given in with_a_far_box(kind):
+        with patch.object(numpy_engine, "_pairs", wraps=numpy_engine._pairs) as pairs:
+            results.append(on_numpy(kind.nms, *given))
+        tested.append(sum(call.args[0].size for call in pairs.call_args_list))
+    assert_same(results[1], np.append(results[0], 4000))
+    assert tested[1] < 1.5 * tested[0]
+
+
+@pytest.mark.slow
+@both_kinds
+def test_a_far_box_leaves_the_others_apart_on_numbas_curve(kind):
+    engine = pytest.importorskip("roikernels._backends.cpu.numba.overlap.engine")
+    _, given = with_a_far_box(kind)
+    with rk.cpu_backend("numba"), patch.object(engine, "sweep", wraps=engine.sweep) as sweep:
+        assert_same(kind.nms(*given), on_numpy(kind.nms, *given))
+    keys, box_bits = sweep.call_args.args[3:5]
+    assert len(np.unique(keys >> box_bits)) > 3900
+
+
+@pytest.mark.slow
+def test_jax_keeps_numpys_64_bit_scores_and_groups_apart():
+    from roikernels.jax import nms
+
+    wide = np.array([1, 2**32 + 1, 2**33 + 1])
+    assert nms(np.tile(np.float32([0, 0, 1, 1]), (3, 1)), wide, 0.5, groups=wide).tolist() == [
+        2,
+        1,
+        0,
+    ]

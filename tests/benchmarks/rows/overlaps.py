@@ -119,6 +119,7 @@ ROWS = {
         cpu_targets=(5,),
         gpu_targets=(2,),
         dtype="float32",
+        waits=True,
     ),
     "aerial": ArrayRow(
         "Aerial",

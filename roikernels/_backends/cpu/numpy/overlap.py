@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from roikernels._backends.cpu.overlap_curve import BUNCH, evened, is_bunched
 from roikernels._backends.cpu.ranking import by_falling_score, labels_of
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import SLACK, PairJob, SweepJob
@@ -66,7 +67,7 @@ def _pieces(count: int, size: int = _PAIRS) -> Iterator[slice]:
 
 @quietly
 def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) -> None:
-    a, b = _records(boxes, job.turn), _records(others, job.turn)
+    a, b = (_records(given.astype(job.working, copy=False), job.turn) for given in (boxes, others))
     if job.paired:
         for own in _pieces(len(out)):
             out[own] = _overlap(a[:, own], b[:, own], job.over_first)
@@ -102,23 +103,50 @@ def _spread_bits(cells: HostArray) -> HostArray:
     return cells
 
 
+def _keys(centres: HostArray, labels: HostArray) -> HostArray:
+    """Each box's label and its cell on a Z curve, in one number. It overwrites `centres`."""
+    centres -= centres.min(axis=1, keepdims=True)
+    centres /= centres.max() or 1
+    keys = labels.astype(np.int64) << 32
+    for axis in range(2):
+        keys |= _spread_bits((centres[axis] * 65535).astype(np.uint32)) << axis
+    return keys
+
+
+def _along_curve(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArray:
+    def centres_on(axis: int) -> HostArray:
+        centres: HostArray = records[axis, boxes] * 0.25
+        return centres + records[2 + axis, boxes] * 0.25 if len(records) == 4 else centres
+
+    keys = _keys(np.array([centres_on(0), centres_on(1)]), labels[boxes])
+    order = keys.argsort()
+    if is_bunched(keys[order[::BUNCH]]):
+        del keys, order
+        places = np.array([evened(centres_on(axis)).astype(FLOAT32) for axis in range(2)])
+        order = _keys(places, labels[boxes]).argsort()
+    return boxes.take(order)
+
+
+def _bounds(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArray:
+    """(2, 3, K): the least x, y and group of some boxes, and the greatest."""
+    bounds = np.empty((2, 3, len(boxes)), records.dtype)
+    for own in _pieces(len(boxes)):
+        bounds[0, :2, own], bounds[1, :2, own] = _corners(records.take(boxes[own], 1))
+        # A normal number, and another for each label.
+        bounds[:, 2, own] = (labels[boxes[own]] + 2**23).view(FLOAT32)
+    return bounds
+
+
 class _Tree:
     """Bounds of runs of boxes that are near each other, of runs of those runs, and so on."""
 
-    def __init__(self, low: HostArray, high: HostArray, labels: HostArray, left: HostArray) -> None:
-        boxes = np.flatnonzero(left)
-        centres = np.nan_to_num(low[:2, boxes] * 0.25 + high[:2, boxes] * 0.25)
-        centres -= centres.min(axis=1, keepdims=True)
-        cells = np.nan_to_num(centres / centres.max() * 65535).astype(np.int64)
-        x, y = _spread_bits(cells)
-        boxes = boxes[(labels[boxes].astype(np.int64) << 32 | y << 1 | x).argsort()]
-        self.boxes = self._in_runs(boxes)
-        self.levels: list[tuple[HostArray, HostArray]] = []  # each (axes, nodes, branches)
-        low, high = low.take(boxes, 1), high.take(boxes, 1)
-        while not self.levels or low.shape[1] > 1:
-            low, high = self._in_runs(low), self._in_runs(high)
+    def __init__(self, records: HostArray, labels: HostArray, left: HostArray) -> None:
+        self.boxes = self._in_runs(_along_curve(records, labels, np.flatnonzero(left)))
+        low, high = _bounds(records, labels, self.boxes.ravel()).reshape(2, 3, -1, _BRANCHES)
+        self.levels: list[tuple[HostArray, HostArray]] = [(low, high)]  # (axes, nodes, branches)
+        while low.shape[1] > 1:
+            low, high = self._in_runs(low.min(axis=2)), self._in_runs(high.max(axis=2))
             self.levels.append((low, high))
-            low, high = low.min(axis=2), high.max(axis=2)
         for (lows, _), (below, _) in zip(self.levels[1:], self.levels, strict=False):
             lows[-1].reshape(-1)[below.shape[1] :] = np.inf  # in no group
 
@@ -130,9 +158,10 @@ class _Tree:
         return values.take(places, -1, mode="clip")
 
     def near(
-        self, low: HostArray, high: HostArray, queries: HostArray, left: HostArray
+        self, low: HostArray, high: HostArray, left: HostArray
     ) -> Iterator[tuple[HostArray, HostArray]]:
-        """Pairs of one of `queries` and a box that is `left` and meets its bounds."""
+        """Pairs of a column of the given bounds and a box that is `left` and meets them."""
+        queries = np.arange(low.shape[1])
         stack = [(len(self.levels) - 1, queries, np.zeros_like(queries))]
         while stack:
             level, queries, nodes = stack.pop()
@@ -170,21 +199,12 @@ def suppress(
     if not len(boxes):
         return 0
     order = by_falling_score(scores)
-    records, labels = (
-        _records(boxes.take(order, 0), job.turn),
-        labels_of(groups, len(order))[0][order],
-    )
-    sides = records[2:] - records[:2] if job.turn is None else records[2:4]
-    left = (sides[0] > 0) & (sides[1] > 0)
+    labels = labels_of(groups, len(order))[0][order]
+    records = np.empty((4 if job.turn is None else 6, len(order)), boxes.dtype)
+    for own in _pieces(len(order)):
+        records[:, own] = _records(boxes.take(order[own], 0), job.turn)
+    left = np.logical_and(*(records[2:4] > (records[:2] if job.turn is None else 0)))
     stays = ~left  # without area they overlap nothing
-
-    group = (labels + 2**23).view(FLOAT32)  # a normal number, and another for each label
-    low, high = (np.vstack([corner, group]) for corner in _corners(records))
-    inner_low, inner_high = low.copy(), high.copy()
-    if job.turn is None:  # a box must share over the threshold's part of each side to be dropped
-        margins = sides * (job.threshold * (1 - SLACK))
-        inner_low[:2] += margins
-        inner_high[:2] -= margins
 
     def too_close(earlier: HostArray, later: HostArray) -> HostArray:
         return _overlap(records.take(earlier, 1), records.take(later, 1)) > job.threshold
@@ -194,17 +214,25 @@ def suppress(
         best = start + np.flatnonzero(left[start : start + 16 * _ROUND])[:_ROUND]
         stop = int(best[-1]) + 1 if len(best) == _ROUND else start + 16 * _ROUND
         left[best] = False
-        inner = inner_low.take(best, 1)[..., None], inner_high.take(best, 1)[..., None]
-        i, j = _pairs(_meet(*inner, low.take(best, 1), high.take(best, 1)))
+        low, high = bounds = _bounds(records, labels, best)
+        cores = bounds.copy()
+        if (
+            job.turn is None
+        ):  # a box must share over the threshold's part of each side to be dropped
+            margins = (high[:2] - low[:2]) * (job.threshold * (1 - SLACK))
+            cores[0, :2] += margins
+            cores[1, :2] -= margins
+        i, j = _pairs(_meet(cores[0, ..., None], cores[1, ..., None], low, high))
         i, j = i[i < j], j[i < j]
         clash = too_close(best[i], best[j])
-        best = best[_settled(len(best), i[clash], j[clash])]
+        is_kept = _settled(len(best), i[clash], j[clash])
+        best, cores = best[is_kept], cores.compress(is_kept, 2)
         stays[best] = True
         start, count = stop, count + int(np.count_nonzero(stays[start:stop]))
         if len(best) and count < len(kept) and left[start:].any():
-            tree = tree or _Tree(low, high, labels, left)
-            for earlier, later in tree.near(inner_low, inner_high, best, left):
-                left[later[too_close(earlier, later)]] = False
+            tree = tree or _Tree(records, labels, left)
+            for earlier, later in tree.near(cores[0], cores[1], left):
+                left[later[too_close(best[earlier], later)]] = False
     found = order[np.flatnonzero(stays)[: len(kept)]]
     kept[: len(found)] = found
     return len(found)

@@ -77,9 +77,9 @@ def _rows(array: DeviceArray, real: DType) -> Rows:
 
 
 @planned
-def plan_table(is_rotated: bool, real: DType, paired: bool) -> Plan:
+def plan_table(is_rotated: bool, real: DType, working: DType, paired: bool) -> Plan:
     defines: Defines = {"REAL": c_type(real), "ROTATED": int(is_rotated)}
-    defines["THREADS"] = tuning.TABLE_THREADS
+    defines.update(WORKING=c_type(working), THREADS=tuning.TABLE_THREADS)
     name = "overlap_paired" if paired else "overlap_table"
     return Plan("overlap/table.cu", name, defines, TableParams())
 
@@ -88,7 +88,7 @@ def plan_table(is_rotated: bool, real: DType, paired: bool) -> Plan:
 def plan_sweep(is_rotated: bool, real: DType) -> SweepPlans:
     def plan(file: str, name: str, threads: int, **more: str | int) -> Plan:
         defines: Defines = {"REAL": c_type(real), "ROTATED": int(is_rotated), **more}
-        defines.update(CHUNK=tuning.CHUNK, THREADS=threads)
+        defines.update(WORKING=defines["REAL"], CHUNK=tuning.CHUNK, THREADS=threads)
         return Plan(f"overlap/{file}.cu", name, defines, Candidates())
 
     return SweepPlans(
@@ -109,7 +109,7 @@ class Overlap:
     def overlaps(
         self, job: PairJob, boxes: DeviceArray, others: DeviceArray, out: DeviceArray
     ) -> None:
-        plan = plan_table(job.turn is not None, job.real, job.paired)
+        plan = plan_table(job.turn is not None, job.real, job.working, job.paired)
         rows, columns, threads = boxes.shape[0], others.shape[0], plan.block[0]
         given = _rows(boxes, job.real), _rows(others, job.real), out.pointer, rows, columns
         params = TableParams(*given, job.turn or 0, job.over_first)

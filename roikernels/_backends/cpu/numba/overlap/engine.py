@@ -20,10 +20,12 @@ from roikernels._backends.cpu.numba.overlap.records import (
 from roikernels._backends.cpu.numba.overlap.sweep import STACK, sweep, write_keys
 from roikernels._backends.cpu.numba.simd.memory import flat, store
 from roikernels._backends.cpu.numba.simd.vectors import Lanes, lanes_of, zeros
+from roikernels._backends.cpu.overlap_curve import BUNCH, evened, is_bunched
 from roikernels._backends.cpu.ranking import by_falling_score, labels_of
 from roikernels._backends.cpu.threads import run_shared
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import PairJob, SweepJob
+from roikernels._core.types import quietly
 
 
 @kernel
@@ -70,9 +72,19 @@ def _table(boxes: HostArray, turn: float | None) -> HostArray:
 def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) -> None:
     turn = job.turn and float(job.turn)
     items = (1 if job.paired else len(boxes)) * _runs(len(others))
-    tables = _table(boxes, turn), _table(others, turn)
-    given = len(others), turn, job.paired, job.over_first, flat(out), lanes_of(job.real, LANES)
+    tables = [_table(given.astype(job.working, copy=False), turn) for given in (boxes, others)]
+    given = len(others), turn, job.paired, job.over_first, flat(out), lanes_of(job.working, LANES)
     run_shared(_overlaps, items, items * LANES * (6 if turn else 2), *tables, *given)
+
+
+@quietly
+def _evened(boxes: HostArray) -> HostArray:
+    """Boxes of the same kind, whose centres are in the same order but evenly spread."""
+    spread = np.zeros_like(boxes)
+    for axis in range(2):
+        far_side = boxes[:, 2 + axis] * 0.5 if boxes.shape[1] == 4 else 0
+        spread[:, axis] = evened(boxes[:, axis] * 0.5 + far_side)
+    return spread
 
 
 def suppress(
@@ -82,18 +94,18 @@ def suppress(
     if not count:
         kept.fill(-1)
         return 0
-    (labels, label_bits), box_bits, boxes = (
-        labels_of(groups, count),
-        count.bit_length(),
-        flat(boxes),
-    )
+    (labels, label_bits), box_bits = labels_of(groups, count), count.bit_length()
     keys = np.arange(count)
     if count > LANES:
-        write_keys(boxes, turn, labels, min(63 - label_bits - box_bits, 32), box_bits, keys)
+        curve = turn, labels, min(63 - label_bits - box_bits, 32), box_bits, keys
+        write_keys(flat(boxes), *curve)
         keys.sort()
+        if count > BUNCH and is_bunched(keys[::BUNCH] >> box_bits):
+            write_keys(flat(_evened(boxes)), *curve)
+            keys.sort()
     leaves = _runs(count)
     first_leaf = (LANES ** (((leaves - 1).bit_length() + 3) // 4) - 1) // (LANES - 1)
     reals = np.empty((first_leaf + 2 * leaves) * RUN, job.real)
     integers = np.zeros(first_leaf + leaves + count + STACK, np.int64)
-    given = boxes, turn, labels, keys, box_bits, by_falling_score(scores), job.threshold
+    given = flat(boxes), turn, labels, keys, box_bits, by_falling_score(scores), job.threshold
     return sweep(*given, first_leaf, reals, integers, kept, lanes_of(job.real, LANES))
