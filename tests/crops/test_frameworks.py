@@ -13,6 +13,7 @@ from roikernels.torch import _portable
 from tests.crops.cases import KINDS, NORMALISED, noise, regions
 from tests.crops.test_arguments import UNSOUND, with_one_sound
 from tests.operators.arrays import assert_close, assert_same_bits
+from tests.pytorch.test_emulated import gpu  # noqa: F401
 
 SIZE, INDEX = (9, 13), np.array([0, 0, 0, 1, 1, 1, 1])
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -131,6 +132,18 @@ def test_compiles_once_for_any_sizes(kind):
     model.check(compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         model.check(compiled, 30, 71, 5)
+
+
+@pytest.mark.slow
+def test_a_cuda_graph_needs_no_upload(gpu):  # noqa: F811
+    model = Cropper("matrices")
+    inputs = model.inputs()
+    want = arrays(model(*inputs))
+    gpu.enter()
+    gpu.capturing = True
+    for _ in range(4):  # the last are replayed
+        assert_close(arrays(model(*inputs)), want)
+    assert gpu.played
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ class _Sampler:
         addresses = corner + self.planes[:, None, None, None, None]
         sums: Any = None
         for row, column in product(range(2), repeat=2):
-            taps = self.memory[row * per_row + column * per_pixel - lowest :].take(addresses)
+            memory = self.memory[row * per_row + column * per_pixel - lowest :]
+            taps = memory.take(addresses, mode="clip")  # the quickest mode, though none is clipped
             weight = down.weights[row] * across.weights[column]
             taps = (taps.view(UINT8) != 0 if taps.dtype == BOOL else taps).astype(weight.dtype)
             if is_floating(self.memory.dtype) and not weight.all():
