@@ -71,9 +71,12 @@ def check_value_shape(shape: Shape) -> None:
         hint = ". Split the heads with value.reshape(N, S, M, D)" if len(shape) == 3 else ""
         raise ValueError(f"value must have the axes (N, S, M, D), got shape {shape}{hint}")
     images, pixels, heads, channels = shape
-    if max(pixels, images * heads) > limits.POINTS or heads * channels > limits.COORDINATE:
+    if (
+        max(pixels, images * heads * channels) > limits.POINTS
+        or heads * channels > limits.COORDINATE
+    ):
         raise ValueError(
-            f"value must have S and N * M at most 2**30, and M * D at most 2**24, got shape {shape}"
+            f"value must have S and N * M * D at most 2**30, and M * D at most 2**24, got {shape}"
         )
 
 

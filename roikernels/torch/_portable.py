@@ -52,7 +52,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def register(op: Op, composed: Callable[..., Any], elsewhere: Callable[..., Any]) -> None:
     """Compiled, exported and scripted programs call the op itself, so that takes the detour too."""
     _STAND_INS[op] = composed, elsewhere
-    op.detour = lambda arguments: None if _is_served(arguments) else elsewhere(*arguments)
+    op.detour = lambda arguments: None if is_served(arguments) else elsewhere(*arguments)
 
 
 def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
@@ -136,7 +136,7 @@ def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
     return op.pack(ordered)
 
 
-def _is_served(arguments: Sequence[Any]) -> bool:
+def is_served(arguments: Sequence[Any]) -> bool:
     return _first_map(arguments).device.type in _SERVED
 
 

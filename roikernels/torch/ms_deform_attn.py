@@ -12,9 +12,11 @@ torch.Size([3, 5, 16])
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from roikernels.torch import _attention
+from roikernels.torch._portable import is_served
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -45,6 +47,11 @@ def ms_deform_attn_backward(
     im2col_step: int,
 ) -> list[Tensor]:
     """Return the gradients of `value`, `locations` and `weights`."""
+    if not is_served([value]):
+        with torch.enable_grad():
+            given = [tensor.detach().requires_grad_() for tensor in (value, locations, weights)]
+            output = _attention.deformable_attention(given[0], shapes, given[1], given[2])
+        return list(torch.autograd.grad(output, given, grad_output))
     table, sizes = _attention.read_shapes(shapes)
     arguments = grad_output, value, table, locations, weights, sizes, None, value.shape, [True] * 3
     return list(_attention.GRADIENTS.overload(*arguments))

@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, update_wrapper
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from roikernels.torch._attention import deformable_attention
 
@@ -119,18 +120,32 @@ def _is_discrete(layer: nn.Module) -> bool:
     return any(type(item) is str and item == "discrete" for item in vars(layer).values())
 
 
-def _swap(layer: nn.Module) -> bool:
-    kept = {name: ours for name, item in vars(layer).items() if (ours := _stand_in(item))}
-    vars(layer).update(kept)
-    own: Any = type(layer)
-    if kind := _swapped_class(own):
-        layer.__class__ = kind
-        # Hooks that place a model on devices, and kernels from the hub, bind a `forward` to it.
-        for name in "forward", "_old_forward":
-            bound = getattr(vars(layer).get(name), "__func__", None)
-            if bound and (bound is kind._unswapped.forward or kind.__name__ == _SUBMODULE):
-                vars(layer)[name] = kind.forward.__get__(layer)
-    return bool(kept or kind)
+def _own_forward(layer: nn.Module, kind: Any) -> str | None:
+    """The name of any `forward` that is bound to this layer alone, and must follow its class.
+
+    Hooks that place a model on devices bind one, and so do kernels from the hub.
+    """
+    name = next((name for name in ("_old_forward", "forward") if name in vars(layer)), None)
+    bound = getattr(vars(layer).get(name or ""), "__func__", None)
+    is_known = bound in (kind.forward, kind._unswapped.forward)
+    if name and not (is_known or (bound and kind.__name__ == _SUBMODULE)):
+        raise ValueError(
+            f"a {kind.__name__} has its forward wrapped, so it cannot be swapped: call "
+            "swap_attention before compiling or wrapping it"
+        )
+    return name
+
+
+def _changes(layer: Any) -> dict[str, Any]:
+    """The attributes that a layer must get to use ours."""
+    changes: dict[str, Any] = {
+        n: ours for n, item in vars(layer).items() if (ours := _stand_in(item))
+    }
+    if not isinstance(layer, ScriptModule) and (kind := _swapped_class(layer.__class__)):
+        changes["__class__"] = kind
+        if name := _own_forward(layer, kind):
+            changes[name] = MethodType(kind.forward, layer)
+    return changes
 
 
 def swap_attention(model: nn.Module) -> int:
@@ -153,12 +168,18 @@ def swap_attention(model: nn.Module) -> int:
     Raises
     ------
     ValueError
-        If there is none.
+        If there is none, or if one's `forward` has been wrapped. Nothing is changed then.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     layers = list(model.modules())
-    if count := sum(_swap(layer) for layer in layers if not _is_discrete(layer)):
-        return count
+    swaps = [
+        (layer, new) for layer in layers if not _is_discrete(layer) and (new := _changes(layer))
+    ]
+    for layer, changes in swaps:
+        for name, item in changes.items():
+            setattr(layer, name, item)
+    if swaps:
+        return len(swaps)
     reason = " but those that sample discretely" * any(map(_is_discrete, layers))
     raise ValueError(f"{type(model).__name__} has no deformable attention layer to swap{reason}")

@@ -1,5 +1,7 @@
 """Deformable attention in PyTorch and JAX."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -77,16 +79,18 @@ def test_autocast_keeps_positions_in_float32():
     assert [g.dtype for g in torch.autograd.grad(out.sum(), points)] == [torch.float32] * 2
 
 
-def test_the_stand_in_for_the_extension_takes_any_batch():
+@pytest.mark.parametrize("is_served", [True, False])
+def test_the_stand_in_for_the_extension_takes_any_batch_and_device(is_served):
     from roikernels.torch import ms_deform_attn
+    from tests.shipping.test_other_devices import elsewhere
 
     case = example(images=3, channels=4)
     value, *points = tensors_of(case)
     given = value, torch.tensor(case.shapes), torch.tensor([0, 63, 83]), *points
-    with torch.no_grad():
+    with torch.no_grad(), nullcontext() if is_served else elsewhere():
         out = ms_deform_attn.ms_deform_attn_forward(*given, 2)
         gradients = ms_deform_attn.ms_deform_attn_backward(*given, torch.tensor(case.grad), 2)
-    assert_same_bits([tensor.numpy() for tensor in (out, *gradients)], case.results(NUMPY))
+    assert_close([tensor.numpy() for tensor in (out, *gradients)], case.expected())
 
 
 @both_forms
@@ -165,6 +169,7 @@ def test_onnx_on_other_sizes(dynamo, tmp_path):
     shapes = tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes)
     inputs = tuple(tensor.detach() for tensor in on_maps(0)[1])
     _, run = exported(OnMaps(), inputs, axes, shapes, dynamo, tmp_path)
+    assert run(*inputs[:2], inputs[2][:, :0], inputs[3][:, :0])[0].shape == (2, 0, 12)
     for case, tensors in map(on_maps, (0, 3)):
         assert_close(run(*[tensor.detach() for tensor in tensors])[0], case.expected()[0])
 

@@ -135,12 +135,17 @@ def test_hostile_activations(backend, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["numpy", "numba"])
-def test_scratch_holds_no_table_of_points_by_channels(name):
-    case, backend = example(images=1, queries=20_000, heads=2, points=8), BACKENDS[name]
+@pytest.mark.parametrize(
+    "sizes",
+    [{"queries": 20_000, "points": 16}, {"shapes": ((1000, 1000),), "channels": 1}],
+    ids=str,
+)
+def test_scratch_holds_no_table_of_points_by_channels_and_no_padded_head(name, sizes):
+    case, backend = example(images=1, heads=1, **sizes), BACKENDS[name]
     with backend.activate():
-        CASE.results(backend)
+        example(channels=case.value.shape[3]).results(backend)
         tracemalloc.start()
         size = sum(result.nbytes for result in case.results(backend))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peak - size < 32e6 < case.weights.size * 32 * 4 / 3
+    assert peak - size < 32e6

@@ -108,6 +108,19 @@ class Unheard(torch.nn.Module):
         return multi_scale_deformable_attention(value, [(3, 4)], locations, weights)
 
 
+def test_scripted_neighbours_and_wrapped_layers():
+    model = torch.nn.Sequential(Unheard(), torch.jit.script(torch.nn.ReLU()), Unheard())
+    bound = model[2].forward
+    model[2].forward = torch.autocast("cpu")(bound)
+    with pytest.raises(ValueError, match="forward wrapped"):
+        swap_attention(model)
+    assert type(model[0]) is Unheard
+    model[2].forward = bound
+    assert swap_attention(model) == swap_attention(model) == 2
+    given = torch.rand(1, 12, 2, 4), torch.rand(1, 5, 2, 1, 3, 2), torch.rand(1, 5, 2, 1, 3)
+    assert torch.equal(model[2](*given), model[0](*given))
+
+
 def test_an_unknown_decorated_layer_is_found_and_compiles():
     layer = Unheard()
     given = torch.rand(1, 12, 2, 4), torch.rand(1, 5, 2, 1, 3, 2), torch.rand(1, 5, 2, 1, 3)

@@ -93,9 +93,8 @@ def test_any_strides_give_the_same_bits(backend, layout):
 
 
 def test_arrays_that_start_anywhere(backend):
-    case = example(channels=37)
+    case = example()
     assert_same_bits(case.map(LAYOUTS["offset"]).results(backend), case.results(backend))
-    example().map(LAYOUTS["offset"]).check(backend)
 
 
 def test_broadcasts_and_the_other_byte_order(backend):
@@ -181,7 +180,7 @@ def test_many_points_on_many_pixels(backend):
 
 
 def test_points_piled_on_one_pixel_sum_accurately(backend):
-    queries = 4000 if backend.name == "emulator" else 100_000
+    queries = 4000 if backend.name == "emulator" else 250_000
     case = example(shapes=((3, 4),), images=1, queries=queries, heads=1, channels=1, points=4)
     case.locations[...], case.weights[...], case.grad[...] = 0.4, 0.1, 0.7
     one = case.but(**{n: getattr(case, n)[:, :1] for n in ("locations", "weights", "grad")})

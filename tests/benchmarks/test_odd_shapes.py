@@ -32,7 +32,8 @@ def _one_thread():
 
 
 def check(contest):
-    got, want = np.asarray(arrays_of(contest.ours())[0]), np.asarray(contest.theirs())
+    got, want = np.asarray(arrays_of(contest.ours())[0]), contest.theirs()
+    want = np.asarray(want[0] if isinstance(want, tuple) else want)  # the first of some gradients
     assert got.shape == want.shape, contest.title
     got, want = (array[contest.compared].astype(np.float64) for array in (got, want))
     assert np.abs(got - want).max() <= contest.tolerance * np.abs(want).max(), contest.title

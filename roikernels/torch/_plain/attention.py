@@ -28,13 +28,14 @@ def attend(
 ) -> Tensor:
     given, device = numpy_type(value.dtype, "value"), value.device
     real, table = torch_type(sum_type(given)), _table(shapes, sizes, device)
-    images, pixels, heads, _ = value.shape
+    images, pixels, heads, channels = value.shape
     areas = table[:, 0] * table[:, 1]
     is_wrong = (areas.sum() != pixels) | (table < 1).any()
     levels = torch.cat([table, (areas.cumsum(0) - areas)[:, None]], 1)
     if points_per_level is None:
         levels = levels[:, None].expand(-1, weights.shape[4], -1).flatten(0, 1)
-        locations, weights = locations.flatten(3, 4), weights.flatten(3)
+        # Unlike a reshape, this works in ONNX with no queries.
+        locations, weights = (torch.cat(a.unbind(3), 3) for a in (locations, weights))
     else:
         of_points = [level for level, count in enumerate(points_per_level) for _ in range(count)]
         levels = levels[torch.tensor(of_points, dtype=torch.int64, device=device)]
@@ -60,4 +61,4 @@ def attend(
             pixel = torch.where(has_y & has_x, start + y * width + x, torch.zeros_like(x) + pixels)
             factors = weights.to(real) * along_y * along_x
             sums = sums + factors[..., None, :] @ rows[(first + pixel) * heads + head]
-    return sums.flatten(2).to(torch_type(mean_type(given)))
+    return sums.reshape(*weights.shape[:2], heads * channels).to(torch_type(mean_type(given)))

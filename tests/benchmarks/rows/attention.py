@@ -31,7 +31,11 @@ def draw(shapes, images, queries, spread, dtype, piled, small, heads=8, channels
         own[...] = rng.random((_PILES, 2))[rng.integers(_PILES, size=own.shape[:2])]
     shape = images, centres.shape[1], heads, len(shapes), points
     offsets = rng.standard_normal((*shape, 2), np.float32) * spread
-    locations = centres[:, :, None, None, None] + offsets / np.array(shapes)[:, None, ::-1]
+    sides = np.array(shapes)[:, None, ::-1]
+    positions = centres[:, :, None, None, None] * sides - 0.5 + offsets
+    # The peer rounds positions otherwise, so at a whole one it could take the other derivative.
+    positions += 0.002 * (np.abs(positions - positions.round()) < 0.001)
+    locations = (positions + 0.5) / sides
     weights = rng.random(shape, np.float32)
     pixels = sum(height * width for height, width in shapes)
     arrays = {

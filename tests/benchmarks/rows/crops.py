@@ -106,13 +106,15 @@ def _pair(image, size, crops, normalised, **options):
         options, theirs = options | NORMALISED, partial(_normalise, crops, size)
     else:
         options |= {"dtype": image.dtype, "channels_first": False}
-        theirs = lambda: [cut() for cut in crops]  # noqa: E731
+        theirs = lambda: [cut().reshape(*size, -1) for cut in crops]  # noqa: E731
     return partial(rk.crop, image, size, **options), "opencv", theirs
 
 
 def odd_calls(rng):
-    frame = rng.integers(0, 256, (720, 1280, 3), np.uint8)
-    pictures = {"BGR": frame, "grey": frame[..., 0].copy(), "float32": frame.astype(np.float32)}
+    # It is smooth, so that OpenCV's other filter and its edges agree with ours.
+    phases = np.indices((720, 1280, 3)).T @ rng.uniform([0.02, 0.02, 1], [0.06, 0.06, 2])
+    frame = np.ascontiguousarray(128 + 127 * np.sin(phases.T), np.uint8)
+    pictures = {"BGR": frame, "grey": frame[..., :1].copy(), "float32": frame.astype(np.float32)}
     # The picture, how many regions, their height, the crop's size, and whether it is normalised.
     for name, count, tall, size, normalised in [
         ("BGR", 1, 40, (32, 32), False),

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from roikernels._backends.cuda.copying import engine as copying
 from roikernels._backends.cuda.points import sorting, tuning
 from roikernels._backends.cuda.runtime.launching import (
+    VECTOR_BYTES,
     Divisor,
     Plan,
     alignment,
@@ -103,12 +104,11 @@ def chunk_size(job: PointsJob) -> int:
     return power_of_two_at_least(max(ceil_div(4 * row * count, room), tuning.LEAST_CHUNK))
 
 
-def _in_aligned_pairs(runtime: Runtime, locations: DeviceArray) -> DeviceArray:
-    """Kernels read x and y as one."""
-    if not locations.pointer % (2 * locations.dtype.itemsize):
-        return locations
-    copy = runtime.empty(locations.shape, locations.dtype, locations.strides)
-    copying.copy(runtime, locations, copy)
+def _aligned(runtime: Runtime, array: DeviceArray, to: int) -> DeviceArray:
+    if not array.pointer % to:
+        return array
+    copy = runtime.empty(array.shape, array.dtype, array.strides)
+    copying.copy(runtime, array, copy)
     return copy
 
 
@@ -152,7 +152,7 @@ class Points:
     ) -> None:
         types = value.dtype, value.dtype, locations.dtype, weights.dtype
         steps = plan_steps(types, job.channels, alignment(value.pointer | out.pointer))
-        locations = _in_aligned_pairs(self.runtime, locations)
+        locations = _aligned(self.runtime, locations, 2 * locations.dtype.itemsize)
         params = _parameters(job, locations, weights)
         params.value, params.out = value.pointer, out.pointer
         self._launch(steps.forward, job, job.queries, params)
@@ -168,8 +168,11 @@ class Points:
     ) -> None:
         like = value or gradients.value
         types = like.dtype, grad.dtype, locations.dtype, weights.dtype
-        steps = plan_steps(types, job.channels, alignment(like.pointer | grad.pointer))
-        locations = _in_aligned_pairs(self.runtime, locations)
+        # The vectors' width sets the order of a dot, so it must not depend on an address.
+        steps = plan_steps(types, job.channels, VECTOR_BYTES)
+        grad = _aligned(self.runtime, grad, VECTOR_BYTES)
+        value = value and _aligned(self.runtime, value, VECTOR_BYTES)
+        locations = _aligned(self.runtime, locations, 2 * locations.dtype.itemsize)
         params = _parameters(job, locations, weights)
         params.grad, entries = grad.pointer, None
         if gradients.value and job.pixels:

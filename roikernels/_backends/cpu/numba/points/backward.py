@@ -32,12 +32,13 @@ from roikernels._backends.cpu.numba.simd.vectors import (
 )
 from roikernels._core.device import HostArray
 
-_AHEAD = 4  # queries, whose arrays are too far apart for the hardware to prefetch
+# One head's rows are too far apart for the hardware to prefetch.
+_AHEAD, _PIXELS_AHEAD = 4, 12
 _TERMS_PER_FLUSH = 255
 
 
 class Slabs(NamedTuple):
-    """A thread's scratch. A row is a pixel's channels, padded with zeros to whole vectors."""
+    """A thread's scratch. A row is a pixel's channels. A vector can reach past each slab's last."""
 
     grad: Any  # one row
     value: Any  # a row for each pixel of the band, as are the next two
@@ -57,24 +58,37 @@ def _narrowed(vector: Any) -> Any:
 
 
 @inline
-def _copy_row(
-    source: HostArray, at: int, channels: int, row: HostArray, to: int, zero: Vector
-) -> None:
-    for channel in range(0, channels, width(zero)):
-        is_there = lane_numbers(zero, row) < channels - channel
-        store(row, to + channel, where(is_there, channels_at(source, at + channel, zero), 0))
+def _first(count: int, chosen: Vector, other: Vector, like: HostArray) -> Vector:
+    """`count` lanes of one vector, and then the other's. Only the narrowest passes a row's end."""
+    is_ragged = width(chosen) == LANES
+    return where(lane_numbers(chosen, like) < count, chosen, other) if is_ragged else chosen
+
+
+@inline
+def _prefetch_row(array: HostArray, at: int, row: int) -> None:
+    for channel in range(0, row + LINE - 1, LINE):
+        prefetch(array, at + channel)
+
+
+@inline
+def _copy_row(source: HostArray, at: int, row: int, slab: HostArray, to: int, zero: Vector) -> None:
+    for channel in range(0, row, width(zero)):
+        store(slab, to + channel, channels_at(source, at + channel, zero))
 
 
 @inline
 def _flush(slabs: Slabs, pixel: int, line: int, end: int, row: int, zero: Vector) -> None:
-    """Move the sums of the four pixels from `pixel` to their totals."""
+    """Move the sums of the four pixels from `pixel` to their totals, but for the rounding error."""
     for tap in range(4):
         each = pixel + tap % 2 + tap // 2 * line
+        for at in range(each * row, (each + (each < end)) * row, width(zero)):
+            sums, stored = load(slabs.sums, at, zero), load(slabs.totals, at, zero)
+            earlier = stored if get(slabs.is_flushed, each) else zero
+            total, count = earlier + sums, (each + 1) * row - at
+            error = where(total * 0 == 0, sums - (total - earlier), zero)
+            store(slabs.totals, at, _first(count, total, stored, slabs.sums))
+            store(slabs.sums, at, _first(count, error, sums, slabs.sums))
         if each < end:
-            for at in range(each * row, (each + 1) * row, width(zero)):
-                earlier = load(slabs.totals, at, zero) if get(slabs.is_flushed, each) else zero
-                store(slabs.totals, at, earlier + load(slabs.sums, at, zero))
-                store(slabs.sums, at, zero)
             assign(slabs.is_flushed, each, 1)
 
 
@@ -126,17 +140,19 @@ def _write_point_gradients(
 def _dot(slabs: Slabs, origin: int, row: int, lane: int, tap: int, zero: Vector) -> None:
     at = (get(slabs.pixels, tap * LANES + lane) - origin) * row
     terms = load(slabs.value, at, zero) * load(slabs.grad, 0, zero)
-    channel = width(zero)
+    terms, channel = _first(row, terms, zero, slabs.sums), width(zero)
     while channel < row:
-        terms = fma(load(slabs.value, at + channel, zero), load(slabs.grad, channel, zero), terms)
-        channel += width(zero)
+        more = fma(load(slabs.value, at + channel, zero), load(slabs.grad, channel, zero), terms)
+        terms, channel = _first(row - channel, more, terms, slabs.sums), channel + width(zero)
     store(slabs.dots, (tap * LANES + lane) * LANES, _narrowed(terms))
 
 
 @inline
 def _add(slabs: Slabs, origin: int, row: int, channel: int, entry: int, grad: Vector) -> None:
     at = (get(slabs.pixels, entry) - origin) * row + channel
-    store(slabs.sums, at, fma(grad, get(slabs.numbers, entry), load(slabs.sums, at, grad)))
+    earlier = load(slabs.sums, at, grad)
+    sums = fma(grad, get(slabs.numbers, entry), earlier)
+    store(slabs.sums, at, _first(row - channel, sums, earlier, slabs.sums))
 
 
 @kernel
@@ -159,7 +175,7 @@ def spread_heads(
 ) -> None:
     """An array that is not wanted is empty."""
     image_pixels, heads, channels, queries, points = shape
-    zero, no_points, row = zeros(lanes), zeros(point_lanes), slabs.grad.size
+    zero, no_points, row = zeros(lanes), zeros(point_lanes), channels
     for item in range(first, stop):
         band, head, image = (
             item % len(bands),
@@ -173,7 +189,7 @@ def spread_heads(
             heads * channels,
         )
         for pixel in range(pixels if value.size else 0):
-            prefetch(value, head_at + (pixel + 2 * _AHEAD) * step)
+            _prefetch_row(value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
             _copy_row(value, head_at + pixel * step, channels, slabs.value, pixel * row, zero)
         for pixel in range(pixels if grad_value.size else 0):
             assign(slabs.terms, pixel, 0)
@@ -183,8 +199,7 @@ def spread_heads(
 
         for query in range(image * queries, (image + 1) * queries):
             own = query * heads + head
-            for channel in range(0, channels + LINE - 1, LINE):
-                prefetch(grad, own * channels + _AHEAD * step + channel)
+            _prefetch_row(grad, own * channels + _AHEAD * step, row)
             _copy_row(grad, own * channels, channels, slabs.grad, 0, zero)
             for point in range(first_point, end_point, LANES):
                 sample, count = own * points + point, min(end_point - point, LANES)
@@ -235,6 +250,7 @@ def spread_heads(
                     )
 
         for pixel in range(pixels if grad_value.size else 0):
+            _prefetch_row(grad_value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
             for channel in range(0, channels, width(zero)):
                 sums = load(slabs.sums, pixel * row + channel, zero)
                 if get(slabs.is_flushed, pixel):

@@ -67,7 +67,7 @@ def backward(
     heads, work = job.images * job.heads, 2 * _work(job) + job.pixels * grad[:, 0].size
     # A pixel's terms come in the same order, whether or not the levels are apart.
     bands = _bands(job.shapes, job.points, 2 * threads.threads_for(work) > heads + 2)
-    pixels, row = int((bands[:, 3] - bands[:, 1]).max()), -(-job.channels // LANES) * LANES
+    pixels, row = int((bands[:, 3] - bands[:, 1]).max()), job.channels
     kept, summed = (pixels * (given is not None) for given in (value, gradients.value))
     arrays = [grad, value, locations, weights, *gradients]
     # What is absent is empty, and not None, so that one compiled kernel serves every `wrt`.
@@ -79,8 +79,8 @@ def backward(
     ]
 
     def scratch() -> tuple[Any, ...]:
-        sizes = row, (kept * row) or 1, (summed * row) or 1, (summed * row) or 1, 4 * LANES * LANES
-        slabs: list[Any] = [workspace(size, job.real) for size in (*sizes, NUMBERS)]
+        sizes = row, kept * row, summed * row, summed * row, 4 * LANES * LANES, NUMBERS
+        slabs: list[Any] = [workspace(size + LANES, job.real) for size in sizes]
         return (Slabs._make([*slabs, np.empty(PIXELS, INT32), *np.empty((2, summed), UINT8)]),)
 
     spare = _SPARE_BYTES // ((kept + 2 * summed) * row * job.real.itemsize)
