@@ -22,12 +22,13 @@ struct CropSampleParams {
   const SOURCE* picture;
   TARGET* out;  // at this launch's first channel
   int64 per_image, per_row, per_pixel;
+  int64 pair_start;  // from a pixel to its pair's first byte, which can be a whole plane on
   int64 out_per_crop, out_per_channel, out_per_row, out_per_pixel;
   int64 tiles, first_block;  // of all the crops, and of this launch
   Divisor tiles_x, tiles_y;
   int32 height, width, rows, columns, replicate;
-  // Where a pair of pixels starts, its bytes, and which of those are each pixel's channels.
-  int32 pair_start, pair_bytes;
+  // The bytes of a pair of pixels, and which of those are each pixel's channels.
+  int32 pair_bytes;
   uint32 left_bytes, right_bytes;
   CropChannel channels[4];
 };
@@ -110,8 +111,8 @@ DEVICE void add_words(const CropSampleParams& p, OFFSET image, const Sample& sam
   const int32 misaligned = int32(reinterpret_cast<uint64>(p.picture) & 3);
   const auto* first_word =
       reinterpret_cast<const uint32*>(reinterpret_cast<uint64>(p.picture) - misaligned);
-  const OFFSET corner = image + (p.pair_start + misaligned) + sample.row * OFFSET(p.per_row) +
-                        sample.column * OFFSET(p.per_pixel);
+  const OFFSET corner = image + (OFFSET(p.pair_start) + misaligned) +
+                        sample.row * OFFSET(p.per_row) + sample.column * OFFSET(p.per_pixel);
   Pixel rows[2];
 #pragma unroll
   for (int down = 0; down < 2; ++down) {

@@ -100,21 +100,21 @@ def to_tensor(value: Any, name: str) -> Tensor:
     return torch.from_numpy(host.astype(np.int64 if host.dtype.kind == "i" else np.float64, "C"))
 
 
-def read_boxes(boxes: Any, as_points: Any) -> list[Any]:
-    """The arguments `boxes` and `box_sets`."""
+def read_boxes(boxes: Any, as_points: Any, name: str = "boxes") -> list[Any]:
+    """The arguments `boxes` and `box_sets`, from the caller's argument `name`."""
     is_list = isinstance(boxes, (list, tuple)) and len(boxes) > 0
     if not is_list or isinstance(boxes[0], (int, float, np.generic)):
-        return [to_tensor(boxes, "boxes"), []]
-    first = to_tensor(boxes[0], "boxes[0]")
+        return [to_tensor(boxes, name), []]
+    first = to_tensor(boxes[0], f"{name}[0]")
     is_one_box = first.dim() == 2 and as_points and first.shape[1] == as_points[1]
     is_per_image = (first.dim() > 1 and not is_one_box) or 0 in first.shape
     if not is_per_image and not any(isinstance(row, Tensor) for row in boxes):
-        return [to_tensor(boxes, "boxes"), []]
-    parts = [first, *[to_tensor(boxes[i], f"boxes[{i}]") for i in range(1, len(boxes))]]
+        return [to_tensor(boxes, name), []]
+    parts = [first, *[to_tensor(boxes[i], f"{name}[{i}]") for i in range(1, len(boxes))]]
     if is_per_image:
         return [None, parts]
     if any(row.shape != first.shape for row in parts):
-        raise ValueError("boxes must have rows of one length")
+        raise ValueError(f"{name} must have rows of one length")
     return [torch.stack(parts), []]
 
 

@@ -16,7 +16,7 @@ from roikernels.torch._array_ops import ArrayOp, run
 from roikernels.torch._calls import read_boxes, require_tensor, to_tensor
 from roikernels.torch._memory import torch_type
 from roikernels.torch._plain import crops as plain
-from roikernels.torch._portable import quiet_tracer
+from roikernels.torch._portable import _example, quiet_tracer
 from roikernels.torch._regions import Boxes, Indices
 
 # Lets torch.export save a program that returns one.
@@ -63,6 +63,7 @@ def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
     parts = [part for part in named["box_sets"] or [named["boxes"]] if part.dim() == 3]
     size, *others = arguments[-len(_OPTIONS) + 1 :]
     with quiet_tracer():
+        parts.sort(key=lambda part: -_example(part.shape[0]))  # an empty set may have either shape
         rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
         given = kind, rows, int(image.shape[3]), [int(n) for n in size], *others
     return plain.crop(pictures.describe_crop(*given), image, named)
@@ -93,7 +94,7 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
 def _crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[str, Any]) -> Crops:
     kind, chosen = crops.chosen_regions(*regions)
     pictures.check_picture_rank(tuple(require_tensor(image, "image").shape))
-    boxes, sets = read_boxes(chosen, kind.as_points)
+    boxes, sets = read_boxes(chosen, kind.as_points, kind.name)
     if torch.compiler.is_compiling():
         output_size = traced(output_size, "output_size", True)
         given = {name: traced(value, name) for name, value in given.items()}

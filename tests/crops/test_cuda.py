@@ -1,9 +1,11 @@
 """The CUDA kernels of `crop`: compiled, cramped and replayed."""
 
+import mmap
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import roikernels as rk
 from roikernels._ops.call import Call
@@ -12,7 +14,7 @@ from tests.crops.cases import KINDS, NORMALISED, assert_matches_reference, noise
 from tests.crops.kernels import SMALL, crop_launches
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.seams import emulated
-from tests.emulator import assuming
+from tests.emulator import assuming, emulate_cuda
 from tests.operators.arrays import assert_same_bits
 from tests.operators.calls import on_gpu
 
@@ -46,6 +48,17 @@ def test_cramped(kind):
         got = rk.crop(noise(2, 40, 52, 3), (7, 35), **options)
         assert len(kernels()) > 2
     assert_matches_reference(got, noise(2, 40, 52, 3), (7, 35), **options)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_one_channel_of_planes_that_are_far_apart(step):
+    require_emulator()
+    memory = np.frombuffer(mmap.mmap(-1, 2**31 + 2**13), np.uint8)  # few pages are ever touched
+    image = as_strided(memory, (40, 52, 2), (52, 1, 2**31 + 2**12))[..., ::step]
+    image[...], options = noise(40, 52, 2), regions("boxes") | {"channels": [1]}
+    with emulate_cuda():
+        got = rk.crop(image, 6, **options)
+    assert_matches_reference(got, image, 6, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -102,6 +102,15 @@ def test_refusals():
 
 
 @every_kind
+def test_malformed_regions_are_named_as_they_were_passed(kind):
+    image, given = Cropper(kind).inputs()
+    uneven = [given[0], given[1, :-1]]
+    for bad in "text", ["text"], [given, None], uneven, [each.tolist() for each in uneven]:
+        with pytest.raises((TypeError, ValueError), match=f"^{kind}"):
+            rkt.crop(image, 4, **{kind: bad})
+
+
+@every_kind
 @pytest.mark.parametrize(
     "options", [{}, {"antialias": False, "border": "replicate", "channels_first": False}]
 )
@@ -109,6 +118,15 @@ def test_on_another_device(kind, options):
     model = Cropper(kind, **options)
     with patch.object(_portable, "_SERVED", set()):
         model.check(model)
+
+
+@pytest.mark.parametrize("channels", [None, []])
+@pytest.mark.parametrize("rows", [2, 3])
+def test_empties_on_another_device(channels, rows):
+    image, sets = torch.tensor(noise(2, 8, 8, 3)), [torch.zeros(0, 5 - rows, 3), [np.eye(rows, 3)]]
+    want = arrays(rkt.crop(image, SIZE, matrices=sets, channels=channels))
+    with patch.object(_portable, "_SERVED", set()):
+        assert_close(arrays(rkt.crop(image, SIZE, matrices=sets, channels=channels)), want)
 
 
 @pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")

@@ -160,6 +160,13 @@ def test_a_nan_reaches_only_what_weighs_it(backend, kind):
     np.testing.assert_array_equal(got, want)
 
 
+def test_a_width_at_a_tie_is_the_same_on_every_back_end(backend):
+    lengths = np.arange(1, 120, 2)
+    quads = [[0, 0, n, n, n - 8, n + 8, -8, 8] for n in lengths.tolist()]
+    got = backend.call(rk.crop, noise(9, 9, 0), (4, 64), quads=quads, keep_aspect=True)
+    assert np.array_equal(got.width, np.floor(4 * np.sqrt(2 * lengths**2) / np.sqrt(128) + 0.5))
+
+
 def test_positions_stay_fine_far_from_the_corner(backend):
     image = np.broadcast_to(noise(1, 100_000, 3), (20, 100_000, 3))
     check(backend, image, matrices=[[[0.71, 0.1, -70_000.3], [-0.002, 0.8, 195]]])

@@ -100,12 +100,13 @@ def _sample(picture: Tensor, image: Tensor, x: Tensor, y: Tensor, cropping: Crop
     return summed
 
 
-def crop(cropping: Cropping, picture: Tensor, named: dict[str, Any]) -> list[Tensor]:
-    """`picture` is (N, H, W, C). The axes of the samples are (K, h, Sy, w, Sx)."""
-    real = torch_type(cropping.real)
-    regions, is_usable = _regions(cropping, named, picture, real)
-    matrix, used, samples = _frames(cropping, regions.boxes)
-    positions, weights = [], []
+def _normalised(
+    cropping: Cropping, picture: Tensor, image: Tensor, matrix: Tensor, samples: Tensor
+) -> Tensor:
+    """(K, h, w, C). The axes of the samples are (K, h, Sy, w, Sx)."""
+    if not cropping.channels:
+        return matrix.new_zeros((matrix.shape[0], *cropping.size, 0))
+    real, positions, weights = matrix.dtype, [], []
     for axis, size in enumerate(cropping.size):
         count = samples[:, axis, None, None]
         sample = numbers(_most(samples[:, axis]) if cropping.antialias else 1, matrix)
@@ -115,12 +116,17 @@ def crop(cropping: Cropping, picture: Tensor, named: dict[str, Any]) -> list[Ten
     terms = matrix[..., None, None, None, None].unbind(1)
     x, y, depth = [row[:, 0] * u + row[:, 1] * v + row[:, 2] for row in terms]
     chosen = picture.index_select(3, constants(cropping.channels, matrix).long()).to(real)
-    values = _sample(
-        chosen, regions.image[:, None, None, None, None], x / depth, y / depth, cropping
-    )
+    values = _sample(chosen, image[:, None, None, None, None], x / depth, y / depth, cropping)
     weight = (weights[0][..., None, None] * weights[1][:, None, None])[..., None]
     means = torch.where(weight > 0, values * weight, 0.0).sum((2, 4))
-    output = (means - constants(cropping.mean, means)) * constants(cropping.gain, means)
+    return (means - constants(cropping.mean, means)) * constants(cropping.gain, means)
+
+
+def crop(cropping: Cropping, picture: Tensor, named: dict[str, Any]) -> list[Tensor]:
+    """`picture` is (N, H, W, C)."""
+    regions, is_usable = _regions(cropping, named, picture, torch_type(cropping.real))
+    matrix, used, samples = _frames(cropping, regions.boxes)
+    output = _normalised(cropping, picture, regions.image, matrix, samples)
     output = torch.where((numbers(cropping.size[1], used) < used)[:, None, :, None], output, 0.0)
     if cropping.dtype.kind == "u":
         output = torch.where(output > 0, output.clamp(max=255) + 0.5, 0.0)

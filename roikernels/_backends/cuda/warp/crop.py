@@ -57,11 +57,11 @@ class CropChannel(ctypes.Structure):
 class CropSampleParams(ctypes.Structure):
     _fields_ = (
         *_fields(ctypes.c_void_p, "frames picture out"),
-        *_fields(ctypes.c_int64, "per_image per_row per_pixel"),
+        *_fields(ctypes.c_int64, "per_image per_row per_pixel pair_start"),
         *_fields(ctypes.c_int64, "out_per_crop out_per_channel out_per_row out_per_pixel"),
         *_fields(ctypes.c_int64, "tiles first_block"),
         *_fields(Divisor, "tiles_x tiles_y"),
-        *_fields(ctypes.c_int32, "height width rows columns replicate pair_start pair_bytes"),
+        *_fields(ctypes.c_int32, "height width rows columns replicate pair_bytes"),
         *_fields(ctypes.c_uint32, "left_bytes right_bytes"),
         ("channels", CropChannel * MOST_CHANNELS),
     )
