@@ -32,5 +32,9 @@ struct Outline {
     return least > 0 || most < 0;
   }
 
-  DEVICE double length(int a, int b) const { return hypot(x[b] - x[a], y[b] - y[a]); }
+  // Rounded step by step as on the CPU, which hypot is not, so that a tie gives the same width.
+  DEVICE double length(int a, int b) const {
+    const double dx = x[b] - x[a], dy = y[b] - y[a];
+    return sqrt(add(mul(dx, dx), mul(dy, dy)));
+  }
 };

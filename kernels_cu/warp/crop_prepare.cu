@@ -95,12 +95,6 @@ DEVICE void centre(const Matrix& m, int32 rows, CropFrame& frame) {
   }
 }
 
-// Rounded step by step as on the CPU, which hypot is not, so that a tie gives the same width.
-DEVICE double side_length(const Outline& outline, int a, int b) {
-  const double dx = outline.x[b] - outline.x[a], dy = outline.y[b] - outline.y[a];
-  return sqrt(add(mul(dx, dx), mul(dy, dy)));
-}
-
 DEVICE CropFrame frame_of(const CropPrepareParams& p, const Numbers& numbers, Matrix& m) {
   Outline outline;
   CropFrame frame = {};
@@ -117,8 +111,8 @@ DEVICE CropFrame frame_of(const CropPrepareParams& p, const Numbers& numbers, Ma
   }
   frame.used = p.columns, frame.step_u = frame.step_v = 1;
   if (p.keep_aspect || p.most_samples > 1) {
-    const double across = (side_length(outline, 0, 1) + side_length(outline, 3, 2)) / 2;
-    const double down = (side_length(outline, 0, 3) + side_length(outline, 1, 2)) / 2;
+    const double across = (outline.length(0, 1) + outline.length(3, 2)) / 2;
+    const double down = (outline.length(0, 3) + outline.length(1, 2)) / 2;
     if (p.keep_aspect) {
       frame.used = int32(clamp(round_half_away(p.rows * across / down), 1.0, double(p.columns)));
     }

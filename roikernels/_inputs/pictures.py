@@ -23,7 +23,9 @@ _PLAIN = {int, float, bool, str, type(None), type, BoxKind, *map(type, map(np.dt
 def read_picture(value: Any) -> Array:
     """A view with the axes (N, H, W, C)."""
     if type(value) is not np.ndarray and _is_pillow(value):
-        value = np.asarray(value.convert() if value.mode == "P" else value)  # colours, not indices
+        if value.mode in ("P", "PA"):  # colours, not indices
+            value = value.convert(None if value.mode == "P" else "RGBA")
+        value = np.asarray(value)
     picture = arrays.read_data(value, "image")
     given = picture.shape
     check_picture_rank(given)

@@ -175,10 +175,10 @@ def test_a_changed_option_is_not_remembered():
 
 
 @pytest.mark.usefixtures("on_numpy")
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "F", "P"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "F", "P", "PA"])
 def test_pillow(mode):
     picture = pytest.importorskip("PIL.Image").fromarray(IMAGE).convert(mode)
-    pixels = np.array(picture.convert("RGB") if mode == "P" else picture)
+    pixels = np.array(picture.convert({"P": "RGB", "PA": "RGBA"}.get(mode, mode)))
     assert_matches_reference(rk.crop(picture, 6, boxes=BOX), pixels, 6, boxes=BOX)
 
 
