@@ -33,8 +33,9 @@ struct Outline {
   }
 
   // Rounded step by step as on the CPU, which hypot is not, so that a tie gives the same width.
-  DEVICE double length(int a, int b) const {
-    const double dx = x[b] - x[a], dy = y[b] - y[a];
+  template <typename T = double>
+  DEVICE T length(int a, int b) const {
+    const T dx = T(x[b]) - T(x[a]), dy = T(y[b]) - T(y[a]);
     return sqrt(add(mul(dx, dx), mul(dy, dy)));
   }
 };

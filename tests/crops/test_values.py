@@ -168,7 +168,7 @@ def test_a_width_at_a_tie_is_the_same_on_every_back_end(backend):
     rectified = backend.call(
         rk.roi_perspective_transform, np.ones((1, 3, 9, 9), "f4"), quads, (5, 64)
     )
-    assert np.array_equal(rectified.width, got.width + 1)
+    assert np.array_equal(rectified.width, (lengths + 3) // 2)  # float32 finds every tie
 
 
 def test_positions_stay_fine_far_from_the_corner(backend):
