@@ -30,7 +30,7 @@ def train(model, pictures):
     outputs = model(pixel_values=pictures)
     model.zero_grad()
     (outputs.logits.square().mean() + outputs.pred_boxes.mean()).backward()
-    return model.model.level_embed.grad.cpu()  # which waits for a GPU
+    return model.model.input_proj[0][0].weight.grad.cpu()  # which has passed every layer
 
 
 def timed(step, repeats, *arguments):
@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", type=int, nargs=2, default=(480, 640), help="height and width")
-    parser.add_argument("--layers", type=int, default=6, help="of the encoder, and of the decoder")
+    parser.add_argument("--layers", type=int, default=6, help="of each half, from 2")
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     model = build(args.layers, args.device)

@@ -45,10 +45,10 @@ def test_refining_finds_the_target(extras, tmp_path):
 
 def test_swapping_a_detrs_attention_keeps_its_results():
     pytest.importorskip("transformers")
-    options = "--size", "64", "96", "--layers", "1", "--repeats", "1"
+    options = "--size", "64", "96", "--layers", "2", "--repeats", "1"
     settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     printed = run_python("examples/swap_attention.py", *options, seconds=300, **settings)
-    assert "swapped 2 layers" in printed
+    assert "swapped 4 layers" in printed
     differences = re.findall(r"s before, .* differ by (\S+)", printed)
     assert [float(difference) < 1e-3 for difference in differences] == [True, True]
 

@@ -63,10 +63,7 @@ class WindowCall(Call):
     def repeater(self, result: HostArray, indices: Any) -> Callable[[HostArray], Any]:
         """The same forward call on another such host array, with nothing left to check."""
         run, window, channels_last = self.backend.window_forward, self.window, self.channels_last
-        results = [result] if indices is None else [result, indices]
-        empty, *others = [
-            partial(np.ndarray, a.shape, a.dtype, None, 0, a.strides) for a in results
-        ]
+        empty, *others = map(_maker, [result] if indices is None else [result, indices])
         front = self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(x: HostArray) -> Any:
@@ -80,6 +77,51 @@ class WindowCall(Call):
 
         return repeat
 
+    def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
+        """As `repeater`, for another such gradient and any indices, whose values it checks."""
+        run, window, channels_last = self.backend.window_backward, self.window, self.channels_last
+        empty = _maker(result)
+        sides, front = self.x.shape[2:], self.channel_axis == -1 and channels_to_front(result.ndim)
+
+        def repeat(grad: HostArray, indices: Any) -> HostArray:
+            result = target = empty()
+            if indices is not None:
+                check_indices(indices, sides)
+            if front:
+                grad, target = grad.transpose(front), result.transpose(front)
+                indices = None if indices is None else indices.transpose(front)
+            run(window, grad, indices, target, channels_last)
+            return result
+
+        return repeat
+
+
+def _maker(like: Any) -> Callable[[], Any]:
+    return partial(np.ndarray, like.shape, like.dtype, None, 0, like.strides)
+
+
+def _history(array: Any, operator: Operator, given: Given, *facts: Any) -> Any:
+    """Of the calls on host arrays that are alike, if equal options are sure to mean the same."""
+    if type(array) is not np.ndarray:
+        return None
+    described, facts = ((), (*given, *facts)) if isinstance(given, tuple) else ((given,), facts)
+    return host_history(array, operator, *described, *facts) if options.are_exact(facts) else None
+
+
+def _layout(value: Any) -> tuple[Any, ...]:
+    """All that a backward call needs to know of `x` or `indices`, or else the value itself."""
+    if type(value) is np.ndarray:
+        return (
+            value.shape,
+            value.strides,
+            value.dtype.char,
+            value.dtype.isnative,
+            value.flags.aligned,
+        )
+    return (
+        (value.shape, value.dtype.char, value.channels_last) if type(value) is Outline else (value,)
+    )
+
 
 def pool(
     operator: Operator,
@@ -89,10 +131,7 @@ def pool(
     out: Any,
     return_indices: bool = False,
 ) -> Any:
-    described, facts = ((), given) if isinstance(given, tuple) else ((given,), ())
-    facts, history = (*facts, channel_axis, return_indices), None
-    if out is None and type(x) is np.ndarray and options.are_exact(facts):
-        history = host_history(x, operator, *described, *facts)
+    history = _history(x, operator, given, channel_axis, return_indices) if out is None else None
     if history and history.repeat:
         return history.repeat(x)
     channel_axis = options.channel_axis(channel_axis)
@@ -134,7 +173,14 @@ def pool_backward(
     wrt: Any,
     indices: Any = None,
 ) -> Any:
-    names = options.gradient_names(wrt, operator.gradients)
+    history = None
+    if type(grad_output) is np.ndarray and (indices is None) != operator.maximum:
+        history = _history(
+            grad_output, operator, given, channel_axis, wrt, *_layout(x), *_layout(indices)
+        )
+    if history and history.repeat:
+        return history.repeat(grad_output, indices)
+    names, passed = options.gradient_names(wrt, operator.gradients), [grad_output, indices]
     call, grad = _backward_call(operator, given, grad_output, "grad_output", x, channel_axis)
     call.check_beside(grad, "grad_output", call.shape)
     if indices is not None:
@@ -151,8 +197,14 @@ def pool_backward(
             call.forward(source, maxima, indices)
         grad = call.upstream(grad, call.x.dtype)
         call.backend.window_backward(call.window, grad, indices, target, call.channels_last)
+        if history and all(map(_is_in_place, passed, [grad, indices])):
+            history.repeat = call.backward_repeater(arrays.native(result))
     gradient = arrays.native(result)
     return (gradient,) * len(names) if isinstance(wrt, tuple) else gradient
+
+
+def _is_in_place(given: Any, read: Any) -> bool:
+    return given is None or (isinstance(read, np.ndarray) and np.may_share_memory(given, read))
 
 
 def _read_indices(call: WindowCall, value: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,6 +54,39 @@ def planned(monkeypatch):
 def test_other_values(backend, name, channels, layout):
     call = example(name, channels=channels, size=(40, 45)).map_x(LAYOUTS[layout])
     check_against_fresh_calls(backend, list(variations(call)))
+
+
+@both_orders
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@for_each(["max_pool", "avg_pool"])
+def test_window_gradients(backend, name, channel_axis, layout):
+    rng, results = np.random.default_rng(0), []
+    for forget in lambda: None, forget_calls:
+        for x in map(LAYOUTS[layout], np.random.default_rng(1).random((3, 2, 5, 8, 9), np.float32)):
+            forget()
+            x, options = (
+                x if channel_axis == 1 else channels_to_end(x),
+                {"channel_axis": channel_axis},
+            )
+            grad = getattr(rk, name)(x, 3, 2, **options)
+            if name == "max_pool":
+                options["indices"] = rk.max_pool(x, 3, 2, return_indices=True, **options)[1]
+            backward = partial(getattr(rk, f"{name}_backward"), grad, x, 3, 2, **options)
+            results.append(backward())
+            assert backward(wrt=("x",))[0].strides == results[-1].strides
+    assert_same_bits(results[:3], results[3:])
+    if name == "max_pool":
+        options["indices"][...] = rng.integers(72, 99, grad.shape)
+        with pytest.raises(ValueError, match="indices must be flat"):
+            backward()
+
+
+@pytest.mark.parametrize("layout", ["dense", "innermost"])
+def test_few_half_precision_maxima_are_summed_before_they_are_rounded(backend, layout):
+    x = LAYOUTS[layout](np.zeros((2, 3, 15, 15), np.float16))
+    x[..., 7, 7] = 1  # in all four windows
+    grad = np.resize(np.float16([2048, 1, 1, 0]), (2, 3, 2, 2))
+    assert_same_bits(rk.adaptive_max_pool_backward(grad, x, 2), 2050 * x)
 
 
 @pytest.mark.quick

@@ -166,3 +166,31 @@ def scatter(
                 to = base + get(indices, at + c) * channels + c
                 assign(grad_x, to, get(grad_x, to) + scalar(grad, at + c))
         clear(grad_x, cleared, end, zeros(lanes))
+
+
+@kernel
+def scatter_few(
+    first: int,
+    stop: int,
+    grad: HostArray,
+    indices: HostArray,
+    grad_x: HostArray,
+    sizes: tuple[int, int, int],
+    lanes: Lanes,
+    sums: HostArray,
+) -> None:
+    """As `scatter`, through wider `sums` of one volume, of which it touches only what it needs."""
+    outputs, cells, channels = sizes
+    for volume in range(first, stop):
+        base = volume * cells * channels
+        clear(grad_x, base, base + cells * channels, zeros(lanes))
+        for step in range(3):
+            for at in range(
+                volume * outputs * channels, (volume + 1) * outputs * channels, channels
+            ):
+                for c in range(channels):
+                    to = get(indices, at + c) * channels + c
+                    if step == 2:
+                        assign(grad_x, base + to, get(sums, to))
+                    else:
+                        assign(sums, to, get(sums, to) + scalar(grad, at + c) if step else 0.0)

@@ -21,14 +21,15 @@ from roikernels._backends.cpu.numba.window.rows import (
     rows_of,
     three_axes,
 )
-from roikernels._backends.cpu.threads import run_shared, thread_count
+from roikernels._backends.cpu.threads import run_shared, threads_for
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
-from roikernels._core.types import INT64, UINT8
+from roikernels._core.types import INT64, UINT8, sum_type
 from roikernels._geometry.windows import is_whole, most_overlap
 
 # Plans hold a table as long as each axis. A larger call has no need to remember one.
 _REMEMBERED = 2**17
+_FEW_OUTPUTS = 12  # cells for each output, from which three passes over those beat two over these
 
 
 def _is_remembered(pooled: HostArray) -> bool:
@@ -69,22 +70,33 @@ def backward(
         run, is_gathered = plan(window, grad_x.size, channels, dtype, grad.dtype, grad_x.dtype)
         if is_gathered or grad_x.dtype == dtype:
             return run(flat(grad), flat(grad_x))
+    cells = math.prod(grad_x.shape[2:])
+    volumes, outputs = grad_x.size // (cells * channels), math.prod(grad.shape[2:])
+    if grad_x.dtype != dtype and indices is not None and outputs * _FEW_OUTPUTS < cells:
+        return run_shared(
+            backward_kernels.scatter_few,
+            volumes,
+            grad_x.size + 24 * grad.size,
+            *map(flat, (grad, indices, grad_x)),
+            (outputs, cells, channels),
+            lanes_of(sum_type(grad_x.dtype), 16),
+            scratch=lambda: (np.empty(cells * channels, dtype),),
+        )
     if grad_x.dtype != dtype:  # what is scattered is summed in place
         backward(window, grad, indices, sums := np.empty_like(grad_x, dtype), dtype, channels_last)
         return copy(sums, grad_x)
     assert indices is not None
-    cells = math.prod(grad_x.shape[2:])
-    volumes = grad_x.size // (cells * channels)
-    blocks = -(-thread_count() // volumes) if channels > 16 else 1
+    work = grad_x.size + 8 * grad.size
+    blocks = -(-threads_for(work) // volumes) if channels > 16 else 1
     block = min(-(-channels // (16 * blocks)) * 16, channels)  # whole cache lines
     run_shared(
         backward_kernels.scatter,
         volumes * -(-channels // block),
-        grad_x.size + 8 * grad.size,
+        work,
         flat(grad),
         flat(indices),
         flat(grad_x),
-        (math.prod(grad.shape[2:]), cells, channels, block),
+        (outputs, cells, channels, block),
         lanes_of(grad_x.dtype, 16),
     )
 
