@@ -34,6 +34,7 @@ class HostBoxes(NamedTuple):
 
 # Takes float64 rows, their images unless those are the first column, the geometry, the maps'
 # shapes, `real` and `quiet`. Gives None for boxes that may need an error or a warning.
+WindowStep = Callable[[Any, Any, Any], None]  # takes `x`, `out` and `indices`
 BoxTest = Callable[
     [HostArray, HostArray | None, RoiGeometry, tuple[Shape, ...], DType, bool], HostBoxes | None
 ]
@@ -111,8 +112,11 @@ class Backend(Protocol[A]):
 
     def window_forward(
         self, window: Window, x: A, out: A, indices: A | None, channels_last: bool
-    ) -> None:
-        """Pool `x` into `out`. `indices` is int64, flat over the spatial axes of `x`."""
+    ) -> WindowStep | None:
+        """Pool `x` into `out`. `indices` is int64, flat over the spatial axes of `x`.
+
+        It may return what does the same, with nothing left to plan, for other such arrays.
+        """
 
     def window_backward(
         self, window: Window, grad: A, indices: A | None, grad_x: A, channels_last: bool

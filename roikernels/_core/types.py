@@ -6,7 +6,7 @@ import numpy as np
 
 from roikernels._core.device import DType
 
-BOOL, UINT8 = np.dtype(np.bool_), np.dtype(np.uint8)
+BOOL, UINT8, UINT16 = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.uint16)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # A plain float32 sum of more terms than this can drift past 1e-5, so the CPU sums them in float64.

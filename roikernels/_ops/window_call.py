@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from roikernels._core.backend import WindowStep
 from roikernels._core.device import Array, HostArray, Shape
 from roikernels._core.layout import channels_to_front
 from roikernels._core.types import INT64, averaged_type, mean_type, native_type, sum_type
@@ -51,28 +52,28 @@ class WindowCall(Call):
         arrays.check_device(array, name, self.runtime)
         check_result_shape(array, name, shape, self.channel_axis)
 
-    def forward(self, source: Array, target: Array, indices: Array | None) -> bool:
-        """Returns whether `source` was read in place."""
+    def forward(self, source: Array, target: Array, indices: Array | None) -> WindowStep | None:
+        """Returns the back end's step for other such arrays, if `source` was read in place."""
         if 0 in self.shape:
-            return False
+            return None
         dtype = (native_type if self.window.maximum else averaged_type)(source.dtype)
         features = self.features(source, dtype)
-        self.backend.window_forward(self.window, features, target, indices, self.channels_last)
-        return features is source
+        given = self.window, features, target, indices, self.channels_last
+        step = self.backend.window_forward(*given)
+        return step if features is source else None
 
-    def repeater(self, result: HostArray, indices: Any) -> Callable[[HostArray], Any]:
+    def repeater(self, step: WindowStep, result: Any, indices: Any) -> Callable[[HostArray], Any]:
         """The same forward call on another such host array, with nothing left to check."""
-        run, window, channels_last = self.backend.window_forward, self.window, self.channels_last
-        empty, *others = map(_maker, [result] if indices is None else [result, indices])
+        layout, other = _layout_of_new(result), indices is not None and _layout_of_new(indices)
         front = self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(x: HostArray) -> Any:
-            result, indices = empty(), others[0]() if others else None
+            result, indices = np.ndarray(*layout), np.ndarray(*other) if other else None
             if front:
                 argmax = None if indices is None else indices.transpose(front)
-                run(window, x.transpose(front), result.transpose(front), argmax, channels_last)
+                step(x.transpose(front), result.transpose(front), argmax)
             else:
-                run(window, x, result, indices, channels_last)
+                step(x, result, indices)
             return result if indices is None else (result, indices)
 
         return repeat
@@ -80,11 +81,12 @@ class WindowCall(Call):
     def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
         """As `repeater`, for another such gradient and any indices, whose values it checks."""
         run, window, channels_last = self.backend.window_backward, self.window, self.channels_last
-        empty = _maker(result)
+        layout = _layout_of_new(result)
         sides, front = self.x.shape[2:], self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(grad: HostArray, indices: Any) -> HostArray:
-            result = target = empty()
+            target: HostArray
+            result = target = np.ndarray(*layout)
             if indices is not None:
                 check_indices(indices, sides)
             if front:
@@ -96,16 +98,18 @@ class WindowCall(Call):
         return repeat
 
 
-def _maker(like: Any) -> Callable[[], Any]:
-    return partial(np.ndarray, like.shape, like.dtype, None, 0, like.strides)
+def _layout_of_new(like: HostArray) -> tuple[Any, ...]:
+    return like.shape, like.dtype, None, 0, like.strides
 
 
 def _history(array: Any, operator: Operator, given: Given, *facts: Any) -> Any:
     """Of the calls on host arrays that are alike, if equal options are sure to mean the same."""
     if type(array) is not np.ndarray:
         return None
-    described, facts = ((), (*given, *facts)) if isinstance(given, tuple) else ((given,), facts)
-    return host_history(array, operator, *described, *facts) if options.are_exact(facts) else None
+    if type(given) is tuple:
+        facts += given
+        return host_history(array, operator, *facts) if options.are_exact(facts) else None
+    return host_history(array, operator, given, *facts) if options.are_exact(facts) else None
 
 
 def _layout(value: Any) -> tuple[Any, ...]:
@@ -145,8 +149,8 @@ def pool(
         result, target = call.allocate(call.shape, dtype)
     else:
         result, target = call.output(call.shape, dtype, out, [source])
-    if call.forward(source, target, indices_target) and history and isinstance(result, np.ndarray):
-        history.repeat = call.repeater(result, indices)
+    if (step := call.forward(source, target, indices_target)) and history:
+        history.repeat = call.repeater(step, result, indices)
     if out is not None:
         call.deliver(result, target)
     if indices is None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from roikernels._backends.cpu.engines import Batches, Engines, TapLoops, WarpLoops
-from roikernels._core.backend import BoxTest, HostBoxes, RoiEngine, RoiJob
+from roikernels._core.backend import BoxTest, HostBoxes, RoiEngine, RoiJob, WindowStep
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import RoiGeometry, Size, Window
@@ -84,8 +84,9 @@ class CpuBackend:
         out: HostArray,
         indices: HostArray | None,
         channels_last: bool,
-    ) -> None:
-        self.engines.window.forward(window, _comparable(x), out, indices, channels_last)
+    ) -> WindowStep | None:
+        step = self.engines.window.forward(window, _comparable(x), out, indices, channels_last)
+        return None if x.dtype == BOOL else step
 
     def window_backward(
         self,

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from roikernels._backends.cpu import loading
-from roikernels._core.backend import BoxTest, HostBoxes
+from roikernels._core.backend import BoxTest, HostBoxes, WindowStep
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
@@ -88,7 +88,7 @@ class DeformableLoops(Protocol):
 class WindowLoops(Protocol):
     def forward(
         self, window: Window, x: HostArray, out: HostArray, indices: MaybeArray, channels_last: bool
-    ) -> None: ...
+    ) -> WindowStep | None: ...
     def backward(
         self,
         window: Window,

@@ -3,9 +3,9 @@
 With NUMBA_BOUNDSCHECK=1 these check their bounds, as Numba's own indexing does.
 """
 
+import sys
 from ctypes import addressof, c_char
 from functools import cache, lru_cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from roikernels._core.types import BOOL, FLOAT32, UINT8
 I64 = ir.IntType(64)
 LINE = 16  # float32 elements in a cache line
 BLOCK = 8  # the side of what `transpose_block` moves
+_AnyLength = c_char * sys.maxsize
 
 
 @cache
@@ -49,23 +50,27 @@ def flat(array: HostArray) -> HostArray:
 
     It is marked read-only so that one compiled kernel serves every caller; `store` ignores that.
     """
-    view = array.ravel("K").view(_storage_type(array.dtype))
-    view.setflags(write=False)
+    view, stored = array.ravel("K"), _storage_type(array.dtype)
+    if stored is not view.dtype:
+        view = view.view(stored)
+    view.setflags(False)
     return view
 
 
 def spanned(array: HostArray) -> HostArray:
     """As `flat`, for any strides: all memory from the lowest element to the highest."""
-    start, layout = _span(array.shape, array.strides, array.itemsize)
-    address = array.__array_interface__["data"][0] + start
-    memory = SimpleNamespace(__array_interface__={**layout, "data": (address, True)}, owner=array)
-    return np.asarray(memory).view(_storage_type(array.dtype))
+    start, count, stored = _span(array.shape, array.strides, array.dtype)
+    memory: Any = _AnyLength.from_address(array.ctypes.data + start)
+    memory.owner = array
+    view: HostArray = np.frombuffer(memory, stored, count)
+    view.setflags(False)
+    return view
 
 
 @lru_cache(maxsize=64)
-def _span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, dict[str, Any]]:
-    start, end = byte_range(shape, strides, itemsize)
-    return start, {"shape": ((end - start) // itemsize,), "typestr": f"u{itemsize}", "version": 3}
+def _span(shape: Shape, strides: Shape, dtype: DType) -> tuple[int, int, DType]:
+    start, end = byte_range(shape, strides, dtype.itemsize)
+    return start, (end - start) // dtype.itemsize, _storage_type(dtype)
 
 
 def origin_of(shape: Shape, strides: Shape, itemsize: int) -> int:

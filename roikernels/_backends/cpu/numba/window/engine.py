@@ -22,6 +22,7 @@ from roikernels._backends.cpu.numba.window.rows import (
     three_axes,
 )
 from roikernels._backends.cpu.threads import run_shared, threads_for
+from roikernels._core.backend import WindowStep
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
 from roikernels._core.types import INT64, UINT8, sum_type
@@ -38,22 +39,30 @@ def _is_remembered(pooled: HostArray) -> bool:
 
 def forward(
     window: Window, x: HostArray, out: HostArray, indices: HostArray | None, channels_last: bool
-) -> None:
-    plan = _forward_plan if _is_remembered(out) else _forward_plan.__wrapped__
-    run, can_tie = plan(window, x.shape, x.strides, x.dtype, channels_last, indices is not None)
-    saw_negative_zero = np.zeros(1, UINT8) if can_tie else None
-    run(x, flat(out), None if indices is None else flat(indices), saw_negative_zero)
-    if saw_negative_zero is not None and saw_negative_zero[0]:
-        # The order of the cells now shows in the result, and only a search for indices keeps it.
-        forward(window, x, out, np.empty_like(out, INT64), channels_last)
+) -> WindowStep | None:
+    plan = _forward_plan if (is_kept := _is_remembered(out)) else _forward_plan.__wrapped__
+    step = plan(window, x.shape, x.strides, x.dtype, channels_last, indices is not None)
+    step(x, out, indices)
+    return step if is_kept else None
 
 
 @lru_cache(maxsize=64)
 def _forward_plan(
     window: Window, shape: Shape, strides: Shape, dtype: DType, last: bool, has_indices: bool
-) -> tuple[Callable[..., None], bool]:
-    can_tie = window.maximum and not has_indices and compared_type(dtype).kind == "f"
-    return plan_forward(window, Source(shape, strides, dtype, last), has_indices), can_tie
+) -> WindowStep:
+    run = plan_forward(window, Source(shape, strides, dtype, last), has_indices)
+    if has_indices:
+        return lambda x, out, indices: run(x, flat(out), flat(indices), None)
+    if not window.maximum or compared_type(dtype).kind != "f":
+        return lambda x, out, _: run(x, flat(out), None, None)
+
+    def minding_ties(x: HostArray, out: HostArray, _: None) -> None:
+        run(x, flat(out), None, saw_negative_zero := np.zeros(1, UINT8))
+        if saw_negative_zero[0]:
+            # The order of the cells now shows in the result, and only a search for indices keeps it.
+            forward(window, x, out, np.empty_like(out, INT64), last)
+
+    return minding_ties
 
 
 def backward(

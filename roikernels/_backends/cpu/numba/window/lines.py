@@ -25,7 +25,7 @@ from roikernels._backends.cpu.numba.simd.memory import (
     load_every,
     store,
 )
-from roikernels._backends.cpu.numba.simd.vectors import Vector, filled, width
+from roikernels._backends.cpu.numba.simd.vectors import Lanes, Vector, cast, filled, lane_numbers, width
 from roikernels._backends.cpu.numba.window.rows import (
     Axes,
     PerAxis,
@@ -140,14 +140,19 @@ def pool(
     lines: Lines,
     counts: PerAxis | None,
     empty: float,
+    last_type: Lanes,
     x: HostArray,
     out: HostArray,
     saw_negative_zero: HostArray | None,
     data: HostArray,
 ) -> None:
-    """If the lanes span outputs, the last of `counts` repeats its values for every channel."""
+    """If the lanes span outputs, the last of `counts` repeats its values for every channel.
+
+    The lines have the type of `empty`, and the last stage that of `last_type`.
+    """
     deep, tall, wide = axes
     nothing = seen = filled(empty)
+    last_like = lane_numbers(nothing, last_type)
     lanes, channels, pitch = width(nothing), plan.channels, lines.pitch
     earlier, row_step = len(lines.stages) - 1, strides.row * tall.dilation
     first_line = line_start(data) + lanes + earlier * pitch
@@ -226,12 +231,14 @@ def pool(
                 down = get(counts[0], od) * get(counts[1], oh)
             while n < last and lines.step:
                 if lines.step == 1:
-                    value = _fold(data, line, lines, stage, (0,), nothing, counts)
+                    whole = _fold(data, line, lines, stage, (0,), last_like, counts)
                 else:
-                    value = _fold(data, line, lines, stage, (0, 0), nothing, counts)
-                if counts is not None:
-                    value = value / (load(counts[2], n, value) * down)
-                store(out, row + n, value, room - n)
+                    whole = _fold(data, line, lines, stage, (0, 0), last_like, counts)
+                if counts is None:
+                    store(out, row + n, whole, room - n)
+                else:
+                    sums = cast(whole, lane_numbers(whole, counts[2]))
+                    store(out, row + n, sums / (load(counts[2], n, sums) * down), room - n)
                 line, n = line + lanes * lines.step, n + lanes
             ow = left
             while n < last:
@@ -241,10 +248,12 @@ def pool(
                     stage = taps, stage[1], stage[2], stage[3], stage[4]
                 at, end_of_pixel = line + (column - origin) * channels - n, n + channels
                 while n < end_of_pixel:
-                    value = _fold(data, at + n, lines, stage, (0,), nothing, counts)
-                    if counts is not None:
-                        value = value / (get(counts[2], ow) * down)
-                    store(out, row + n, value, room - n)
+                    whole = _fold(data, at + n, lines, stage, (0,), last_like, counts)
+                    if counts is None:
+                        store(out, row + n, whole, room - n)
+                    else:
+                        sums = cast(whole, lane_numbers(whole, counts[2]))
+                        store(out, row + n, sums / (get(counts[2], ow) * down), room - n)
                     n += lanes
                 n, ow = end_of_pixel, ow + 1
             row += plan.width * channels

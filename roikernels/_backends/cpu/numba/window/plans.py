@@ -28,7 +28,7 @@ from roikernels._backends.cpu.numba.window.rows import (
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.layout import dense_strides, is_dense
-from roikernels._core.types import FLOAT32, FLOAT64, INT32, INT64, LONG_SUM, sum_type
+from roikernels._core.types import FLOAT32, FLOAT64, INT32, INT64, LONG_SUM, UINT8, UINT16, sum_type
 from roikernels._geometry.windows import is_whole, most_taps
 
 # Takes `x`, a flat `out`, and flat `indices` and `saw_negative_zero` or None for either.
@@ -39,6 +39,7 @@ _SHARED_BYTES = 3 * 2**17  # of the lines of tall windows, which stay in the L2 
 _LONGEST_LINE = 2**18  # elements; a wider window is read from the input itself
 _LONG_WINDOW = 24  # cells that repay a reduction across the lanes
 _SHARED_OVERLAP = 10  # from this many windows on a row, sharing saves more than its extra pass
+_BYTES_IN_SHORT = 257  # that can be summed in 16 bits
 _PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13  # of a global window, for threads and for exact sums
 
 
@@ -86,7 +87,7 @@ def plan_forward(window: Window, source: Source, has_indices: bool) -> Run:
         whole = all(map(is_whole, window.axes))
         if planned := (_plan_whole if whole else _plan_sliding)(window, view):
             memory = flat if is_plain else spanned
-            return lambda x, *results: planned(memory(x), *results)
+            return lambda x, out, indices, flag: planned(memory(x), out, indices, flag)
     if is_plain:
         run = _plan_direct(window, source, has_indices)
         return lambda x, *results: run(flat(x), *results)
@@ -162,11 +163,19 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
     if not fits or not source.has_dense_rows():
         return None
 
-    lanes = REGISTER // (compared_type if window.maximum else sum_type)(source.dtype).itemsize
+    # Lines of 16 bits take half the work. Only the last stage may outgrow them.
+    is_short = not window.maximum and source.dtype == UINT8
+    is_short &= down * max(span, RADIX) <= RADIX * _BYTES_IN_SHORT
+    dtype = UINT16 if is_short else (compared_type if window.maximum else sum_type)(source.dtype)
+    lanes = REGISTER // dtype.itemsize
     lane_step, is_picked = _second_pass(wide, channels, lanes)
     levels = _levels(wide, channels, lanes, lane_step)
+    while is_short and down * RADIX**levels > _BYTES_IN_SHORT:
+        levels -= 1
     spans = _spans(wide.kernel or span, levels)
     counts, empty = _reduction(window, axes, source.dtype, max(down // RADIX, len(spans)))
+    empty = UINT16.type(0) if is_short else empty
+    last_type = INT32 if is_short and down * span > _BYTES_IN_SHORT else empty.dtype
     lanes = REGISTER // empty.itemsize
     if counts and channels > 1 and lane_step:
         counts = *counts[:2], counts[2].repeat(channels)
@@ -204,7 +213,7 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
     size = (len(stages) + rows) * pitch + 4 * lanes
     run = prepare(
         lines.pool,
-        (plan, axes, source.in_elements(), layout, counts, empty),
+        (plan, axes, source.in_elements(), layout, counts, empty, lanes_of(last_type, 1)),
         items=plan.items,
         work=math.prod(source.shape) + outputs * (min(down, 12) + len(spans)) / 4,
         scratch=lambda: (np.zeros(size, empty.dtype),),  # stray denormals would slow spare lanes

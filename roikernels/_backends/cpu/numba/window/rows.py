@@ -16,7 +16,7 @@ _taps_on_input = inline(windows.sliding_taps)
 
 Axes = tuple[WindowAxis, WindowAxis, WindowAxis]
 PerAxis = tuple[HostArray, HostArray, HostArray]
-_OVERREACH = 16
+_OVERREACH = 32
 UNIT = WindowAxis(1, 1, 1)
 _ITEM_ELEMENTS = 2**14
 
