@@ -39,7 +39,8 @@ from roikernels._backends.cpu.numba.window.rows import (
 )
 from roikernels._core.device import HostArray
 
-RADIX = 4  # rows or spans that one pass takes in
+RADIX = 4  # spans that one pass takes in
+_ROWS_AT_ONCE = 8
 
 
 class Lines(NamedTuple):
@@ -68,7 +69,7 @@ def _take_rows(
     seen: Vector,
     counts: PerAxis | None,
 ) -> Vector:
-    """Reduce one to RADIX rows of `count` elements, and any `carried` line, into a line."""
+    """Reduce some rows of `count` elements, and any `carried` line, into a line."""
     n, lanes = 0, width(seen)
     inside = min(count, x.size - lanes + 1 - max(at, at + (rows - 1) * step))
     while n < inside:
@@ -80,15 +81,17 @@ def _take_rows(
             if rows > 2:
                 cells = load(x, at + 2 * step + n, seen)
                 value, seen = combine(value, cells, counts), watch(seen, cells)
-                if rows > 3:
-                    cells = load(x, at + 3 * step + n, seen)
+                row, place = 3, at + 3 * step + n
+                while row < rows:
+                    cells = load(x, place, seen)
                     value, seen = combine(value, cells, counts), watch(seen, cells)
+                    row, place = row + 1, place + step
         if carried >= 0:
             value = combine(load(data, carried + n, seen), value, counts)
         store(data, to + n, value)
         n += lanes
     while n < count:  # at the end of the array
-        value, row = seen, 0
+        value, row = cast(0, seen), 0  # not `seen`, or the watching is never compiled away
         while row < rows:
             cells = fetch(x, at + row * step + n, 1, seen)
             value, row = combine(value, cells, counts) if row else cells, row + 1
@@ -190,7 +193,7 @@ def pool(
             d = done = 0
             while d < slices and count:
                 at = corner + d * deep.dilation * strides.slice + h * strides.row + done * row_step
-                some = min(count - done, RADIX)
+                some = min(count - done, _ROWS_AT_ONCE)
                 seen = _take_rows(x, at, row_step, some, data, to, carried, cells, seen, counts)
                 carried, done = to, done + some
                 if done == count:
