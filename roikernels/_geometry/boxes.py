@@ -8,8 +8,8 @@ from roikernels._geometry.quads import is_strictly_convex
 
 
 def _point_bounds(boxes: HostArray) -> tuple[HostArray, HostArray]:
-    points = boxes.reshape(len(boxes), -1, 2)
-    return points.min(axis=1), points.max(axis=1)
+    points = boxes.reshape(len(boxes), -1, 2).transpose(1, 2, 0).copy()  # long rows reduce sooner
+    return points.min(axis=0).T, points.max(axis=0).T
 
 
 def _point_sizes(boxes: HostArray) -> HostArray:

@@ -20,15 +20,28 @@ from roikernels._backends.cpu.numba.simd.memory import (
     compared_type,
     fetch,
     flat,
+    gather,
     get,
+    load,
     scalar,
+    store,
 )
-from roikernels._backends.cpu.numba.simd.vectors import Vector, cast, lane_numbers, where, width
+from roikernels._backends.cpu.numba.simd.vectors import (
+    Vector,
+    cast,
+    lane_numbers,
+    where,
+    width,
+    zeros,
+)
 from roikernels._backends.cpu.threads import run_shared
 from roikernels._core.device import HostArray
+from roikernels._core.types import INT64
 from roikernels._geometry.batches import Batch
 
 _CHANNELS_PER_ITEM = 16  # a cache line of float32, so that threads share few
+_BINS = (0,) * 8
+_LEFTS, _WIDTHS, _SOURCES, _TARGETS, _CELLS, _SCRATCH = range(0, 6 * len(_BINS), len(_BINS))
 
 
 class Maxima(NamedTuple):
@@ -40,6 +53,12 @@ class Argmax(NamedTuple):
     image: HostArray
     height: int
     width: int
+
+
+class ArgmaxOfFew(NamedTuple):
+    """With too few channels to fill the lanes, those hold a row of bins of every channel."""
+
+    job: Argmax
 
 
 @inline
@@ -93,6 +112,47 @@ def _argmax(
                 put(crop, i * crop.columns + j, channel, slab.channels, pixel)
 
 
+@implements(visit_box, ArgmaxOfFew)
+def _argmax_of_few(
+    few: ArgmaxOfFew, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, scratch: HostArray
+) -> None:
+    """A narrower bin reads its last column again, which cannot win twice."""
+    taps, lanes, wide = few.job.taps, len(_BINS), zeros(_BINS)
+    image = get(few.job.image, k) * few.job.height * few.job.width
+    like, narrow = lane_numbers(wide, zero), lane_numbers(wide, np.int32)
+    for start in range(0, crop.right * slab.channels, lanes):
+        count, widest = min(crop.right * slab.channels - start, lanes), 0
+        channel, j = divmod(start, crop.right)
+        for n in range(lanes):
+            left, columns = _pixels_of(taps, k, taps.rows + j)
+            assign(scratch, _LEFTS + n, left)
+            assign(scratch, _WIDTHS + n, columns)
+            assign(scratch, _SOURCES + n, left * slab.pixel + channel * slab.lane)
+            assign(scratch, _TARGETS + n, crop.base + j * crop.bin + channel * crop.lane)
+            widest, j = max(widest, columns), j + (n + 1 < count)
+            if j == crop.right:
+                channel, j = channel + 1, 0
+        widths, sources = load(scratch, _WIDTHS, wide), load(scratch, _SOURCES, wide)
+        for i in range(crop.bottom):
+            top, rows = _pixels_of(taps, k, i)
+            best = gather(slab.data, sources + row_of(slab, top), like)
+            down = across = cast(0, narrow)
+            for y in range(rows):
+                at = sources + row_of(slab, top + y)
+                for x in range(widest):
+                    value = gather(slab.data, at, like)
+                    wins = beats(value, best)
+                    best = where(wins, value, best)
+                    down, across = where(wins, y, down), where(wins, x, across)
+                    at = where(widths > x + 1, at + slab.pixel, at)
+            cells = (cast(down, wide) + top) * few.job.width + cast(across, wide)
+            cells += load(scratch, _LEFTS, wide) + image
+            store(scratch, _CELLS, where(widths > (0 if rows else widest), cells, -1))
+            for n in range(count):
+                to = get(scratch, _TARGETS + n) + i * crop.columns * crop.bin
+                assign(crop.data, to, get(scratch, _CELLS + n))
+
+
 def forward(
     x: HostArray,
     batches: Iterable[Batch[BoxTaps]],
@@ -105,7 +165,12 @@ def forward(
         if out is not None:
             Gathering(batch, x, out, summary, dtype).run(Maxima(taps))
         if argmax is not None:
-            Gathering(batch, x, argmax, summary, dtype).run(Argmax(taps, batch.image, *x.shape[2:]))
+            gathering = Gathering(batch, x, argmax, summary, dtype)
+            job = Argmax(taps, batch.image, *x.shape[2:])
+            if len(gathering.lanes) > 1:
+                gathering.run(job)
+            else:
+                gathering.run(ArgmaxOfFew(job), scratch=(_SCRATCH, INT64))
 
 
 @kernel

@@ -53,7 +53,7 @@ def flat(array: HostArray) -> HostArray:
     view, stored = array.ravel("K"), _storage_type(array.dtype)
     if stored is not view.dtype:
         view = view.view(stored)
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -63,7 +63,7 @@ def spanned(array: HostArray) -> HostArray:
     memory: Any = _AnyLength.from_address(array.ctypes.data + start)
     memory.owner = array
     view: HostArray = np.frombuffer(memory, stored, count)
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

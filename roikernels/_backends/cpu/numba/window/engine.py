@@ -59,7 +59,7 @@ def _forward_plan(
     def minding_ties(x: HostArray, out: HostArray, _: None) -> None:
         run(x, flat(out), None, saw_negative_zero := np.zeros(1, UINT8))
         if saw_negative_zero[0]:
-            # The order of the cells now shows in the result, and only a search for indices keeps it.
+            # The cells' order now shows in the result, and only a search for indices keeps it.
             forward(window, x, out, np.empty_like(out, INT64), last)
 
     return minding_ties

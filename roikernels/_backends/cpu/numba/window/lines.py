@@ -25,7 +25,14 @@ from roikernels._backends.cpu.numba.simd.memory import (
     load_every,
     store,
 )
-from roikernels._backends.cpu.numba.simd.vectors import Lanes, Vector, cast, filled, lane_numbers, width
+from roikernels._backends.cpu.numba.simd.vectors import (
+    Lanes,
+    Vector,
+    cast,
+    filled,
+    lane_numbers,
+    width,
+)
 from roikernels._backends.cpu.numba.window.rows import (
     Axes,
     PerAxis,
