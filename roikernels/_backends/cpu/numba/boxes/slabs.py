@@ -146,9 +146,9 @@ def _summarise(extents: HostArray) -> tuple[float, float, float, int, int, int]:
     return reads, area, rows, tallest, widest, longest
 
 
-def summarise(extents: HostArray, widest: float = math.inf, longest: int = LONG_SUM) -> Summary:
-    """Beyond `widest` or `longest` the caller changes the order of its sums."""
-    limits = math.inf, math.inf, math.inf, math.inf, widest, longest
+def summarise(extents: HostArray, widest: float = math.inf) -> Summary:
+    """Beyond `widest` or LONG_SUM terms the caller changes the order of its sums."""
+    limits = math.inf, math.inf, math.inf, math.inf, widest, LONG_SUM
     return Summary(*tape.measure(_summarise, limits, extents))
 
 

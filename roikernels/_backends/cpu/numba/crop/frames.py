@@ -8,11 +8,11 @@ import numpy as np
 from roikernels._backends.cpu.numba.geometry.warps import from_unit_square
 from roikernels._backends.cpu.numba.jit import inline, kernel, plain
 from roikernels._backends.cpu.numba.simd.memory import assign, get
+from roikernels._backends.cpu.numba.warp.samples import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 from roikernels._core.crop import LEAST_DETERMINANT, SAMPLE_SLACK
 from roikernels._core.device import HostArray
 from roikernels._geometry.crops import BOX_CORNERS, FARTHEST
 
-IMAGE, USED, EACH_V, EACH_U, GRID = range(5)  # the columns of `grids`
 SCRATCH = 17  # an outline's eight numbers, and then a matrix as it was given
 _GIVEN = 8
 
@@ -120,7 +120,7 @@ def tabulate(
         each_u = plain(min(max(1.0, np.ceil(across / used - SAMPLE_SLACK)), most_samples))
         assign(width_out, k, used * is_sound)
         assign(grids, GRID * k + IMAGE, index if 0 <= index < images else 0.0)
-        assign(grids, GRID * k + USED, used * is_sound)
+        assign(grids, GRID * k + ROW_LENGTH, used * is_sound)
         assign(grids, GRID * k + EACH_V, each_v)
         assign(grids, GRID * k + EACH_U, each_u)
         samples += each_v * each_u * plain(used)

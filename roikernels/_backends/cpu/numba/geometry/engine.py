@@ -128,13 +128,13 @@ def warp_batches(
 ) -> tuple[list[Batch[Grids]], tuple[()]]:
     sides = shape[2], shape[3]
     count, _, table = _sorted(boxes, 0, shape[0], geometry.scales[0], (*sides, 0, 0, 0))
-    box, (rule, margin) = table[0, :count], warps.rule_of(geometry, sides)
+    (box, image, _), (rule, margin) = table[:, :count], warps.rule_of(geometry, sides)
     tables = (
         np.empty((count, 3, 3)),
         np.empty((count, GRID), INT64),
         np.empty((count, COLUMNS), INT64),
     )
     scale = boxes.coordinates.dtype.type(geometry.scales[0])
-    given = rule, boxes.coordinates, scale, (*sides, *geometry.size), box, *tables
+    given = rule, boxes.coordinates, scale, (*sides, *geometry.size), box, image, *tables
     tape.share(warps.tabulate, count, 1000 * count, *given)
-    return [Batch(box, table[1, :count], Grids(*tables, margin, *sides, box, NO_MASK))], ()
+    return [Batch(box, image, Grids(*tables, margin, *sides, box, NO_MASK))], ()

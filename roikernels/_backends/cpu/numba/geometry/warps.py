@@ -11,13 +11,13 @@ from roikernels._backends.cpu.numba.boxes.slabs import LEFT, LONGEST, READS
 from roikernels._backends.cpu.numba.geometry.upright import round_half_away
 from roikernels._backends.cpu.numba.jit import implements, inline, kernel, plain
 from roikernels._backends.cpu.numba.simd.memory import assign, get
-from roikernels._backends.cpu.numba.warp.samples import clipped
+from roikernels._backends.cpu.numba.warp.samples import GRID, IMAGE, clipped
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import Size
 from roikernels._geometry.warps import LEAST_DEPTH, Perspective, Rotated, WarpGeometry
 
 Matrix = tuple[float, ...]  # all but the last of its nine numbers, which is 1 unless all are 0
-Grid = tuple[int, ...]  # as a row of `Grids.grid`
+Grid = tuple[int, ...]  # as a row of `Grids.grid`, up to its image
 
 
 class Quad(NamedTuple):
@@ -117,6 +117,7 @@ def tabulate(
     scale: float,
     sizes: Grid,
     box: HostArray,
+    image: HostArray,
     matrices: HostArray,
     grids: HostArray,
     extents: HostArray,
@@ -128,7 +129,8 @@ def tabulate(
             assign(matrices, 9 * k + n, matrix[n])
         assign(matrices, 9 * k + 8, columns > 0)
         for n in range(len(grid)):
-            assign(grids, len(grid) * k + n, grid[n])
+            assign(grids, GRID * k + n, grid[n])
+        assign(grids, GRID * k + IMAGE, get(image, k))
         on_map = min(columns, 2 * (sizes[0] + sizes[1])) if is_huge else columns
         at, reads = k * extents.shape[1], 4 * (bottom - top) * on_map
         assign(extents, at + READS, reads)

@@ -17,7 +17,6 @@ from roikernels._backends.cpu.numba.simd import halves
 from roikernels._backends.cpu.numba.simd.vectors import (
     I32,
     VectorType,
-    constant,
     convert,
     primitive,
     shuffle,
@@ -65,6 +64,11 @@ def spanned(array: HostArray) -> HostArray:
     view: HostArray = np.frombuffer(memory, stored, count)
     view.setflags(write=False)
     return view
+
+
+def memory_of(array: HostArray) -> HostArray:
+    """As `spanned`, but sooner in C order."""
+    return flat(array) if array.flags.c_contiguous else spanned(array)
 
 
 @lru_cache(maxsize=64)
@@ -199,46 +203,6 @@ def load_every(array: Any, at: Any, step: Any, like: Any) -> Any:
         return memory.decode(shuffle(builder, raw, raw, range(0, lanes, lanes // like.lanes)), like)
 
     return like, emit
-
-
-@primitive
-def load_apart(array: Any, at: Any, group: Any, like: Any) -> Any:
-    """Groups as long as the tuple, one for each lane: their first elements, their second, ..."""
-    count, bits = len(group), array.dtype.bitwidth
-    # Shuffles of whole words are quick, so smaller elements are shifted out of those.
-    per_word = min(max(32 // bits, 1), count)
-
-    def emit(context: Any, builder: Any, a: Any, start: Any, *_: Any) -> Any:
-        memory, words, vectors = _Memory(context, builder, array, a), count // per_word, []
-        kind = ir.VectorType(ir.IntType(bits * per_word), words * like.lanes)
-        raw = builder.bitcast(memory.read(start, count * like.lanes), kind)
-        for n in range(count):
-            word = shuffle(builder, raw, raw, range(n // per_word, kind.count, words))
-            word = builder.lshr(word, constant(word, n % per_word * bits))
-            step = builder.trunc if per_word > 1 else builder.bitcast
-            vectors.append(
-                memory.decode(step(word, ir.VectorType(memory.element, like.lanes)), like)
-            )
-        return cgutils.pack_array(builder, vectors)
-
-    return types.UniTuple(like, count), emit
-
-
-@primitive
-def load_woven(array: Any, at: Any, step: Any, rows: Any, like: Any) -> Any:
-    """Up to four vectors that are `step` apart, as many as the tuple is long, interleaved."""
-    count, lanes = len(rows), like.lanes
-
-    def emit(context: Any, builder: Any, a: Any, start: Any, apart: Any, *_: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
-        starts = [builder.add(start, builder.mul(apart, I64(min(n, count - 1)))) for n in range(4)]
-        each = [memory.decode(memory.read(first, lanes), like) for first in starts]
-        low, high = (shuffle(builder, each[n], each[n + 1], range(2 * lanes)) for n in (0, 2))
-        return shuffle(
-            builder, low, high, [n % count * lanes + n // count for n in range(count * lanes)]
-        )
-
-    return VectorType(like.dtype, count * lanes), emit
 
 
 @primitive

@@ -16,7 +16,6 @@ from roikernels._backends.cpu.numba.boxes.slabs import (
     Crop,
     Slab,
     anticipate,
-    maps_of,
     put,
     row_of,
     summarise,
@@ -43,7 +42,6 @@ from roikernels._backends.cpu.numba.warp.samples import (
     locate,
 )
 from roikernels._core.device import HostArray
-from roikernels._core.types import sum_type
 from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._geometry.warps import LEAST_DEPTH
@@ -201,14 +199,13 @@ def _deliver(grids: Grids, matrix: HostArray, width: HostArray) -> None:
 def forward(
     x: HostArray, batches: Iterable[Batch[Grids]], out: HostArray, *extras: HostArray
 ) -> None:
-    maps = maps_of(x, x.shape[1])
     for box, image, grids in batches:
         batch = Batch(box, image, Grids(*grids[:-1], flat(extras[0])) if extras else grids)
         if extras:
             tape.do(_deliver, grids, *extras[1:])
-        summary = summarise(grids.extents, longest=pictures.most_samples(out.shape[3]))
-        if pictures.suits(maps, summary, out.shape[3]):
-            pictures.forward(maps, batch, maps_of(out, x.shape[1]), summary, sum_type(x.dtype))
+        summary = summarise(grids.extents)
+        if pictures.suits(out, summary):
+            pictures.forward(x, batch.geometry, out, summary)
             continue
         if extras:
             tape.do(extras[0].fill, False)

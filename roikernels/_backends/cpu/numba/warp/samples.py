@@ -28,7 +28,7 @@ _POSITIONS = (0.0,) * TOGETHER
 
 # The columns of `Grids.grid`. A bin has EACH_V by EACH_U samples, and the rows from FIRST_ROW up to
 # STOP_ROW count. Of a huge box's rows only a part is on the map.
-EACH_V, EACH_U, FIRST_ROW, STOP_ROW, ROW_LENGTH, IS_HUGE, GRID = range(7)
+EACH_V, EACH_U, FIRST_ROW, STOP_ROW, ROW_LENGTH, IS_HUGE, IMAGE, GRID = range(8)
 NO_MASK = flat(np.empty(0, bool))
 
 
@@ -86,9 +86,14 @@ def clipped(
 
 
 @inline
+def is_within(position: Vector, side: int, margin: float) -> Vector:
+    return (position >= -margin) & (position <= side - 1 + margin)
+
+
+@inline
 def _split(position: Vector, side: int, margin: float) -> tuple[Vector, Vector, Vector]:
     """Whether positions count, the lower of their two pixels, and the higher one's weight."""
-    inside = (position >= -margin) & (position <= side - 1 + margin)
+    inside = is_within(position, side, margin)
     position = at_most(at_least(position, 0), side - 1)
     below = at_most(floor(position), side - 1 - (side > 1))
     return inside, below, position - below
