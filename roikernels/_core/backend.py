@@ -34,7 +34,7 @@ class HostBoxes(NamedTuple):
 
 # Takes float64 rows, their images unless those are the first column, the geometry, the maps'
 # shapes, `real` and `quiet`. Gives None for boxes that may need an error or a warning.
-WindowStep = Callable[[Any, Any, Any], None]  # takes `x`, `out` and `indices`
+WindowStep = Callable[[Any, Any, Any], None]  # takes only the arrays of a window call
 BoxTest = Callable[
     [HostArray, HostArray | None, RoiGeometry, tuple[Shape, ...], DType, bool], HostBoxes | None
 ]
@@ -121,4 +121,4 @@ class Backend(Protocol[A]):
     def window_backward(
         self, window: Window, grad: A, indices: A | None, grad_x: A, channels_last: bool
     ) -> None:
-        """Write the gradient of `x`. A maximum gets `indices`, unchecked if on the GPU."""
+        """Write the gradient of `x`. On the CPU, `indices` out of range raise an IndexError."""

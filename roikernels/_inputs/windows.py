@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from roikernels._backends.cpu.threads import run_shared
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._inputs import limits, options
@@ -117,18 +116,11 @@ def describe_adaptive(rank: int, output_size: Any) -> Adaptive:
     return Adaptive(options.per_axis(output_size, "output_size", rank, 1, limits.RESULT_BYTES))
 
 
-def check_indices(indices: HostArray, sides: Shape) -> None:
-    cells, unsigned, largest = math.prod(sides), indices.ravel("K").view(np.uint64), [0]
-
-    def look(first: int, stop: int) -> None:
-        largest.append(unsigned[first:stop].max(initial=0))
-
-    run_shared(look, unsigned.size, unsigned.size)
-    if max(largest) >= cells:
-        raise ValueError(
-            f"indices must be flat over the spatial axes {sides} of x, from 0 to {cells - 1}, "
-            f"got values from {indices.min()} to {indices.max()}"
-        )
+def bad_indices(indices: HostArray, sides: Shape) -> ValueError:
+    return ValueError(
+        f"indices must be flat over the spatial axes {sides} of x, from 0 to "
+        f"{math.prod(sides) - 1}, got values from {indices.min()} to {indices.max()}"
+    )
 
 
 def _read_divisor(value: Any) -> int:

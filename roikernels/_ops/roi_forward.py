@@ -47,9 +47,11 @@ def pool(
     output, *extras = results if operator.extras else [results]
     if call.rows is None or not 0 < output.nbytes <= _SMALL_BYTES:
         return results
+    # Copied first, since any thread that plays the tape writes over the extras.
+    own = operator.results(output, *map(_copy, extras)) if extras else output
     if play := tape.player(call.maps[0], call.rows, call.target):
         history.tape, history.repeat = tape, _repeater(operator, call.channel_axis, play, results)
-    return operator.results(output, *map(_copy, extras)) if extras else output
+    return own
 
 
 def _copy(array: HostArray) -> HostArray:

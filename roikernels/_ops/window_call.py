@@ -24,7 +24,7 @@ from roikernels._inputs.features import (
     read_features_or_shape,
     values_of,
 )
-from roikernels._inputs.windows import Adaptive, Sliding, check_indices
+from roikernels._inputs.windows import Adaptive, Sliding, bad_indices
 from roikernels._ops.call import Call
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import host_history
@@ -77,21 +77,33 @@ class WindowCall(Call):
 
         return repeat
 
-    def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
-        """As `repeater`, for another such gradient and any indices, whose values it checks."""
+    def backward_step(self) -> WindowStep:
+        """Takes the gradient, any indices, and what to write. It holds none of the arrays."""
         run, window, channels_last = self.backend.window_backward, self.window, self.channels_last
-        layout = _layout_of_new(result)
-        sides, front = self.x.shape[2:], self.channel_axis == -1 and channels_to_front(result.ndim)
+        sides = self.x.shape[2:]
+
+        def step(grad: Any, indices: Any, target: Any) -> None:
+            try:
+                run(window, grad, indices, target, channels_last)
+            except IndexError:
+                if not isinstance(indices, np.ndarray):
+                    raise
+                raise bad_indices(indices, sides) from None
+
+        return step
+
+    def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
+        """As `repeater`, for another such gradient and any indices."""
+        step, layout = self.backward_step(), _layout_of_new(result)
+        front = self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(grad: HostArray, indices: Any) -> HostArray:
-            target: HostArray
-            result = target = np.ndarray(*layout)
-            if indices is not None:
-                check_indices(indices, sides)
+            result: HostArray = np.ndarray(*layout)
             if front:
-                grad, target = grad.transpose(front), result.transpose(front)
-                indices = None if indices is None else indices.transpose(front)
-            run(window, grad, indices, target, channels_last)
+                argmax = None if indices is None else indices.transpose(front)
+                step(grad.transpose(front), argmax, result.transpose(front))
+            else:
+                step(grad, indices, result)
             return result
 
         return repeat
@@ -199,7 +211,7 @@ def pool_backward(
             indices = call.scratch(call.shape, INT64, call.channels_last)
             call.forward(source, maxima, indices)
         grad = call.upstream(grad, call.x.dtype)
-        call.backend.window_backward(call.window, grad, indices, target, call.channels_last)
+        call.backward_step()(grad, indices, target)
         if history and all(map(_is_in_place, passed, [grad, indices])):
             history.repeat = call.backward_repeater(arrays.native(result))
     gradient = arrays.native(result)
@@ -215,10 +227,7 @@ def _read_indices(call: WindowCall, value: Any) -> Array:
     call.check_beside(indices, "indices", call.shape)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must have an integer type, got {indices.dtype}")
-    indices = call.dense(indices, INT64, call.channels_last)
-    if isinstance(indices, np.ndarray):
-        check_indices(indices, call.x.shape[2:])
-    return indices
+    return call.dense(indices, INT64, call.channels_last)
 
 
 def pool_double_backward(

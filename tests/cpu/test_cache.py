@@ -91,7 +91,7 @@ def digests():
         "separable_backward": (spread, engine("separable.engine").Pooling),
         "bin_max": (gather, engine("bin_max.engine").Maxima),
         "warp": (gather, engine("warp.engine").Warping),
-        "pictures": (engine("warp.pictures")._sample, None),
+        "pictures": (engine("crop.sampling").sample_warped, None),
         "taps": (engine("geometry.upright").tabulate, None),
         "deformable": (engine("deformable.engine")._deform, None),
         "window": (engine("window.lines").pool, None),

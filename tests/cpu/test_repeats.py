@@ -155,6 +155,19 @@ def test_threads_that_repeat_one_call(backend):
         assert_same_bits(list(callers.map(forward, calls)), list(map(forward, calls)))
 
 
+def test_a_tape_that_is_played_at_once_spoils_no_result(backend, monkeypatch):
+    calls, repeater = list(variations(example("roi_perspective_transform"))), roi_forward._repeater
+
+    def as_another_thread(*given):
+        repeat = repeater(*given)
+        repeat(calls[0].x, [calls[0].boxes])
+        return repeat
+
+    forget_calls()
+    monkeypatch.setattr(roi_forward, "_repeater", as_another_thread)
+    check_against_fresh_calls(backend, calls)
+
+
 def test_another_form_of_the_same_shape_is_still_refused(backend):
     for _ in range(6):
         rk.roi_align(ALIGN.x[:1], [[0, 1, 1, 9, 9]], 7)

@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import roikernels as rk
+from tests import reference
 from tests.operators.arrays import LAYOUTS, assert_close, both_orders
 from tests.operators.calls import on_cpu
 
@@ -88,3 +89,64 @@ def test_a_view_with_a_single_row_in_each_slice(backend):
     x = features((2, 3, 7, 4, 6), "dense")[:, :, :, :1]
     want = np.stack([x[:, :, a:b].mean((2, 3, 4)) for a, b in [(0, 3), (2, 5), (4, 7)]], 2)
     assert_close(rk.adaptive_avg_pool(x, (3, 1, 1))[..., 0, 0], want.astype(float))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 40])
+@pytest.mark.parametrize(
+    "kernel", [(16, 16), (16, 17), (31, 31), (32, 32), (33, 32), (64, 16), (65, 4), (2, 500)]
+)
+def test_the_brightest_bytes_do_not_overflow_their_sums(backend, kernel, channels):
+    x = LAYOUTS["innermost"](np.full((1, channels, kernel[0] + 3, kernel[1] + 40), 255, np.uint8))
+    for stride in 1, 3:
+        assert (rk.avg_pool(x, kernel, stride) == 255).all()
+
+
+@both_kinds
+@pytest.mark.parametrize("sides", [(65, 65), (3, 9000), (1100, 1000), (2**20 + 5000,)], ids=str)
+def test_global_pooling_of_large_planes(backend, kind, sides):
+    x, axes = features((1, 2, *sides), "dense"), tuple(range(2, 2 + len(sides)))
+    x[0, 0].flat[-1], x[0, 1].flat[4097] = 250, 251
+    want = x.max(axes, keepdims=True) if kind == "max" else x.mean(axes, float, keepdims=True)
+    assert_close(getattr(rk, f"adaptive_{kind}_pool")(x, 1), want.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((33, 17, 7, 9), "dense"), *[((2, c, 23, 31), "innermost") for c in (2, 3, 16, 35)]],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 2},
+        {"kernel_size": 2, "stride": 5},  # some cells are under no window
+        {"kernel_size": 5, "stride": 3, "padding": 2, "ceil_mode": True},
+        {"kernel_size": (7, 3), "stride": (1, 2), "dilation": (1, 2)},
+        {"kernel_size": 3, "stride": 4, "dilation": (2, 1)},
+        *[{"output_size": size} for size in (1, 3, (2, 40))],
+    ],
+    ids=str,
+)
+def test_means_of_small_planes_and_of_runs_of_cells(backend, shape, layout, options):
+    name, x = "adaptive_" * ("output_size" in options) + "avg_pool", features(shape, layout)
+    want = getattr(reference, name)(x.astype(float), **options)
+    assert_close(getattr(rk, name)(x, **options), want)
+    grad = features(want.shape, layout)
+    want = getattr(reference, f"{name}_backward")(grad.astype(float), x.astype(float), **options)
+    assert_close(getattr(rk, f"{name}_backward")(grad, x, **options), want)
+
+
+@both_orders
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shape", [(70, 3, 4, 4), (2, 40, 16, 16), (1, 40, 160, 160)], ids=str)
+def test_every_index_is_checked_as_it_is_scattered(backend, shape, dtype, layout):
+    x = features(shape, layout, dtype)
+    grad, indices = rk.max_pool(x, 4, return_indices=True)
+    assert rk.max_pool_backward(grad, x, 4, indices=indices).sum(dtype=float) == grad.sum(
+        dtype=float
+    )
+    for place, index in [(0, -1), (-1, x[0, 0].size), (indices.size // 2, 2**62)]:
+        spoiled = indices.copy("K")
+        spoiled.flat[place] = index
+        with pytest.raises(ValueError, match="indices must be flat"):
+            rk.max_pool_backward(grad, x, 4, indices=spoiled)

@@ -206,6 +206,8 @@ def backward(
         return np.copyto(grad_x, sums, "unsafe")
     if indices is None:
         return _mean_backward(window, grad, grad_x, channels_last)
+    if indices.view(np.uint64).max() >= math.prod(grad_x.shape[2:]):
+        raise IndexError
     grad_x.fill(0)
     memory, (per_image, per_channel, *_) = flat(grad_x)
     planes = np.add.outer(np.arange(len(grad)) * per_image, np.arange(grad.shape[1]) * per_channel)

@@ -1,14 +1,13 @@
 """grad_x[cell] = the sum of grad[o] / divisor[o] over the windows o that tap the cell.
 
-For a maximum it is the sum of grad[o] over those whose index is the cell. `grad` is (volumes, OD,
-OH, OW, channels) and `grad_x` (volumes, D, H, W, channels). `shares` holds the reciprocals of the
-divisors' factors along each axis.
+`grad` is (volumes, OD, OH, OW, channels) and `grad_x` (volumes, D, H, W, channels). `shares` holds
+the reciprocals of the divisors' factors along each axis.
 
-A mean's gradient is gathered, here or in line_gradients.py, by a thread that owns some rows of
-`grad_x`. A maximum's is scattered, as is that of irregular windows, by one that owns whole volumes.
+It is gathered, here or in line_gradients.py, by a thread that owns some rows of `grad_x`. That of
+irregular windows on a plane is scattered, by one that owns whole volumes.
 """
 
-from roikernels._backends.cpu.numba.jit import kernel
+from roikernels._backends.cpu.numba.jit import inline, kernel
 from roikernels._backends.cpu.numba.simd.memory import (
     LINE,
     assign,
@@ -19,7 +18,14 @@ from roikernels._backends.cpu.numba.simd.memory import (
     store,
 )
 from roikernels._backends.cpu.numba.simd.runs import clear
-from roikernels._backends.cpu.numba.simd.vectors import Lanes, cast, fma, unroll_loops, zeros
+from roikernels._backends.cpu.numba.simd.vectors import (
+    Lanes,
+    cast,
+    filled,
+    fma,
+    width,
+    zeros,
+)
 from roikernels._backends.cpu.numba.window.rows import (
     Axes,
     PerAxis,
@@ -30,6 +36,21 @@ from roikernels._backends.cpu.numba.window.rows import (
     windows_over,
 )
 from roikernels._core.device import HostArray
+from roikernels._core.geometry import WindowAxis
+
+
+@inline
+def _run_end(axis: WindowAxis, cell: int, first: int, count: int) -> int:
+    """The next cell at which a window starts, or after one has ended, given those over `cell`."""
+    if axis.dilation > 1 or (axis.stride == 1 and axis.kernel and axis.outputs > 1):
+        return cell + 1
+    end = axis.length
+    if first + count < axis.outputs:
+        end = taps_on_input(axis, first + count)[0]
+    if count:
+        start, taps = taps_on_input(axis, first)
+        end = min(end, start + taps)
+    return max(end, cell + 1)
 
 
 @kernel
@@ -45,15 +66,24 @@ def across_channels(
     starts: HostArray,
     weights: HostArray,
 ) -> None:
-    """The last two are scratch, for the windows that tap one cell."""
+    """The last two are scratch, for the windows that tap one cell.
+
+    Cells under the same windows are alike, so a run of them is summed once, and a row is copied.
+    """
     deep, tall, wide = axes
     zero, channels = zeros(lanes), plan.channels
+    whole, pitch = filled(weights.dtype.type(0)), plan.width * channels
     for item in range(first, stop):
         volume, d, top, bottom, left, right, end = item_of(plan, item)
-        d0, slices = windows_over(deep, d)
+        (d0, slices), h0, rows = windows_over(deep, d), -1, 0
         for h in range(top, bottom):
-            h0, rows = windows_over(tall, h)
-            for w in range(left, right):
+            to = ((volume * plan.depth + d) * plan.height + h) * pitch + left * channels
+            above, (h0, rows), w = (h0, rows), windows_over(tall, h), left
+            if above == (h0, rows) and tall.dilation == 1:  # an item of several rows has them whole
+                for at in range(to, to + pitch, width(whole)):
+                    store(grad_x, at, fetch(grad_x, at - pitch, 1, whole), end - at)
+                continue
+            while w < right:
                 w0, columns = windows_over(wide, w)
                 count = 0
                 for od in range(d0, d0 + slices):
@@ -65,16 +95,23 @@ def across_channels(
                                 assign(starts, count, (row + ow) * channels)
                                 assign(weights, count, share * get(shares[2], ow))
                                 count += has_tap(wide, ow, w)
-                to = (((volume * plan.depth + d) * plan.height + h) * plan.width + w) * channels
+                run = min(_run_end(wide, w, w0, columns), right) - w
+                w, last = w + run, to + run * channels
                 newest = get(starts, max(count - 1, 0)) + channels  # which no cell has read yet
-                for c in range(0, channels, len(lanes)):
+                while to < last:
                     total = zero
-                    prefetch(grad, newest + c)
-                    prefetch(grad, newest + c + LINE)
-                    for n in range(count):
-                        upstream = fetch(grad, get(starts, n) + c, 1, zero)
-                        total = fma(upstream, get(weights, n), total)
-                    store(grad_x, to + c, total, end - to - c)
+                    for c in range(0, channels, len(lanes)):
+                        total = zero
+                        prefetch(grad, newest + c)
+                        prefetch(grad, newest + c + LINE)
+                        for n in range(count):
+                            upstream = fetch(grad, get(starts, n) + c, 1, zero)
+                            total = fma(upstream, get(weights, n), total)
+                        store(grad_x, to + c, total, end - to - c)
+                    to += channels
+                    while to < last and channels <= len(lanes):
+                        store(grad_x, to, total, end - to)
+                        to += channels
 
 
 @kernel
@@ -125,72 +162,3 @@ def fill_volumes(
         value = cast(scalar(grad, volume) / divisor, zeros(lanes))
         for to in range(volume * cells, (volume + 1) * cells, len(lanes)):
             store(grad_x, to, value, stop * cells - to)
-
-
-@kernel
-def scatter(
-    first: int,
-    stop: int,
-    grad: HostArray,
-    indices: HostArray,
-    grad_x: HostArray,
-    sizes: tuple[int, int, int, int],
-    lanes: Lanes,
-) -> None:
-    """A maximum's gradient. An item is `block` channels of a volume."""
-    unroll_loops()
-    outputs, cells, channels, block = sizes
-    blocks = -(-channels // block)
-    for item in range(first, stop):
-        volume, low = item // blocks, item % blocks * block
-        base, high = volume * cells * channels, min(low + block, channels)
-        cleared, end = base, base + cells * channels
-        if blocks > 1:
-            for at in range(base, end, channels):
-                clear(grad_x, at + low, at + high, zeros(lanes))
-            cleared = end
-        if channels == 1:
-            clear(grad_x, base, end, zeros(lanes))
-            for at in range(volume * outputs, (volume + 1) * outputs):
-                to = base + get(indices, at)
-                assign(grad_x, to, get(grad_x, to) + scalar(grad, at))
-            continue
-        for at in range(volume * outputs * channels, (volume + 1) * outputs * channels, channels):
-            last = 0
-            for c in range(at + low, at + high):
-                last = max(last, get(indices, c))
-            if base + last * channels >= cleared:  # only just ahead, so the sums find it in cache
-                start, cleared = cleared, base + (last + 1) * channels
-                clear(grad_x, start, cleared, zeros(lanes))
-            for c in range(low, high):
-                to = base + get(indices, at + c) * channels + c
-                assign(grad_x, to, get(grad_x, to) + scalar(grad, at + c))
-        clear(grad_x, cleared, end, zeros(lanes))
-
-
-@kernel
-def scatter_few(
-    first: int,
-    stop: int,
-    grad: HostArray,
-    indices: HostArray,
-    grad_x: HostArray,
-    sizes: tuple[int, int, int],
-    lanes: Lanes,
-    sums: HostArray,
-) -> None:
-    """As `scatter`, through wider `sums` of one volume, of which it touches only what it needs."""
-    outputs, cells, channels = sizes
-    for volume in range(first, stop):
-        base = volume * cells * channels
-        clear(grad_x, base, base + cells * channels, zeros(lanes))
-        for step in range(3):
-            for at in range(
-                volume * outputs * channels, (volume + 1) * outputs * channels, channels
-            ):
-                for c in range(channels):
-                    to = get(indices, at + c) * channels + c
-                    if step == 2:
-                        assign(grad_x, base + to, get(sums, to))
-                    else:
-                        assign(sums, to, get(sums, to) + scalar(grad, at + c) if step else 0.0)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._backends.cpu.numba.copying.engine import copy
+from roikernels._backends.cpu.numba.copying.engine import copy, in_order, written_in_order
 from roikernels._backends.cpu.numba.prepared import prepare
 from roikernels._backends.cpu.numba.simd.memory import compared_type, flat
 from roikernels._backends.cpu.numba.simd.runs import lanes_for
 from roikernels._backends.cpu.numba.simd.vectors import lanes_of
 from roikernels._backends.cpu.numba.window import backward as backward_kernels
-from roikernels._backends.cpu.numba.window import line_gradients
+from roikernels._backends.cpu.numba.window import line_gradients, maxima_gradients
 from roikernels._backends.cpu.numba.window.plans import Source, plan_forward
 from roikernels._backends.cpu.numba.window.rows import (
     counts_of,
@@ -21,20 +21,26 @@ from roikernels._backends.cpu.numba.window.rows import (
     rows_of,
     three_axes,
 )
-from roikernels._backends.cpu.threads import run_shared, threads_for
 from roikernels._core.backend import WindowStep
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
-from roikernels._core.types import INT64, UINT8, sum_type
+from roikernels._core.types import INT64, UINT8
 from roikernels._geometry.windows import is_whole, most_overlap
 
 # Plans hold a table as long as each axis. A larger call has no need to remember one.
 _REMEMBERED = 2**17
-_FEW_OUTPUTS = 12  # cells for each output, from which three passes over those beat two over these
+_SMALL_PLANE, _LEAST_PLANES, _LEAST_CHANNELS = 64, 512, 16
 
 
 def _is_remembered(pooled: HostArray) -> bool:
     return pooled.size <= _REMEMBERED or max(pooled.shape[2:]) <= _REMEMBERED
+
+
+def _repays_transposing(window: Window, shape: Shape) -> bool:
+    """Many small planes leave most lanes idle, unless their channels go last."""
+    has_many = shape[1] >= _LEAST_CHANNELS and shape[0] * shape[1] >= _LEAST_PLANES
+    is_small = has_many and math.prod(shape[2:]) <= _SMALL_PLANE
+    return is_small and not window.maximum and not all(map(is_whole, window.axes))
 
 
 def forward(
@@ -50,6 +56,13 @@ def forward(
 def _forward_plan(
     window: Window, shape: Shape, strides: Shape, dtype: DType, last: bool, has_indices: bool
 ) -> WindowStep:
+    if not last and _repays_transposing(window, shape):
+
+        def transposed(x: HostArray, out: HostArray, _: None) -> None:
+            with written_in_order(out, True) as lent:
+                forward(window, in_order(x, True), lent, None, True)
+
+        return transposed
     run = plan_forward(window, Source(shape, strides, dtype, last), has_indices)
     if has_indices:
         return lambda x, out, indices: run(x, flat(out), flat(indices), None)
@@ -73,41 +86,20 @@ def backward(
     dtype: DType,
     channels_last: bool,
 ) -> None:
+    if not channels_last and _repays_transposing(window, grad_x.shape):
+        with written_in_order(grad_x, True) as lent:
+            return backward(window, in_order(grad, True), None, lent, dtype, True)
     channels = grad.shape[1] if channels_last else 1
     if indices is None:
         plan = _mean_plan if _is_remembered(grad) else _mean_plan.__wrapped__
         run, is_gathered = plan(window, grad_x.size, channels, dtype, grad.dtype, grad_x.dtype)
         if is_gathered or grad_x.dtype == dtype:
             return run(flat(grad), flat(grad_x))
-    cells = math.prod(grad_x.shape[2:])
-    volumes, outputs = grad_x.size // (cells * channels), math.prod(grad.shape[2:])
-    if grad_x.dtype != dtype and indices is not None and outputs * _FEW_OUTPUTS < cells:
-        return run_shared(
-            backward_kernels.scatter_few,
-            volumes,
-            grad_x.size + 24 * grad.size,
-            *map(flat, (grad, indices, grad_x)),
-            (outputs, cells, channels),
-            lanes_of(sum_type(grad_x.dtype), 16),
-            scratch=lambda: (np.empty(cells * channels, dtype),),
-        )
-    if grad_x.dtype != dtype:  # what is scattered is summed in place
-        backward(window, grad, indices, sums := np.empty_like(grad_x, dtype), dtype, channels_last)
-        return copy(sums, grad_x)
-    assert indices is not None
-    work = grad_x.size + 8 * grad.size
-    blocks = -(-threads_for(work) // volumes) if channels > 16 else 1
-    block = min(-(-channels // (16 * blocks)) * 16, channels)  # whole cache lines
-    run_shared(
-        backward_kernels.scatter,
-        volumes * -(-channels // block),
-        work,
-        flat(grad),
-        flat(indices),
-        flat(grad_x),
-        (outputs, cells, channels, block),
-        lanes_of(grad_x.dtype, 16),
-    )
+    elif grad_x.dtype == dtype or maxima_gradients.are_few(grad, grad_x):
+        return maxima_gradients.scatter(grad, indices, grad_x, dtype, channels)
+    # What is scattered is summed in place.
+    backward(window, grad, indices, sums := np.empty_like(grad_x, dtype), dtype, channels_last)
+    return copy(sums, grad_x)
 
 
 @lru_cache(maxsize=64)

@@ -41,6 +41,7 @@ from roikernels._backends.cpu.numba.window.rows import (
     volume_start,
 )
 from roikernels._core.device import HostArray
+from roikernels._core.types import LONG_SUM
 
 Counts = PerAxis | None
 _AHEAD = 512  # elements that a long read prefetches
@@ -173,7 +174,7 @@ def whole_volumes(
     out: HostArray,
     saw_negative_zero: HostArray | None,
 ) -> None:
-    """Global pooling of small planes, without indices."""
+    """Global pooling of planes, without indices. A long row is summed in pieces."""
     nothing = seen = filled(empty)
     lanes = width(nothing)
     whole = (columns - 1) // lanes * lanes
@@ -183,10 +184,14 @@ def whole_volumes(
         for _ in range(rows):
             last = where(is_real, fetch(x, start + whole, 1, nothing), nothing)
             seen = watch(seen, last)
-            for at in range(start, start + whole, lanes):
-                prefetch(x, at + _AHEAD)
-                value = load(x, at, nothing)
-                last, seen = combine(last, value, counts), watch(seen, value)
+            at = start
+            while at < start + whole:
+                piece, end = nothing, min(at + LONG_SUM * lanes, start + whole)
+                while at < end:
+                    prefetch(x, at + _AHEAD)
+                    value, at = load(x, at, nothing), at + lanes
+                    piece, seen = combine(piece, value, counts), watch(seen, value)
+                last = combine(last, piece, counts)
             best, start = combine(best, last, counts), start + strides.row
         if counts is None:
             assign(out, volume, greatest(best))

@@ -163,9 +163,9 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
     if not fits or not source.has_dense_rows():
         return None
 
-    # Lines of 16 bits take half the work. Only the last stage may outgrow them.
-    is_short = not window.maximum and source.dtype == UINT8
-    is_short &= down * max(span, RADIX) <= RADIX * _BYTES_IN_SHORT
+    is_short = (
+        not window.maximum and source.dtype == UINT8 and _fit_short(wide, channels, down, span)
+    )
     dtype = UINT16 if is_short else (compared_type if window.maximum else sum_type)(source.dtype)
     lanes = REGISTER // dtype.itemsize
     lane_step, is_picked = _second_pass(wide, channels, lanes)
@@ -220,6 +220,15 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
         most_threads=(math.prod(source.shape) + 2**22) // size,
     )
     return lambda x, out, _, flag: run(x, out, flag)
+
+
+def _fit_short(wide: WindowAxis, channels: int, down: int, span: int) -> bool:
+    """Whether sums of bytes can have lines of 16 bits, which take half the work.
+
+    The last stage may add a few spans in a wider type, unless windows are stored to be picked.
+    """
+    _, is_picked = _second_pass(wide, channels, REGISTER // UINT16.itemsize)
+    return down * max(span if is_picked else span / RADIX, 1) <= _BYTES_IN_SHORT
 
 
 def _spans(taps: int, levels: int) -> list[tuple[int, int]]:
@@ -280,10 +289,13 @@ def _plan_whole(window: Window, given: Source) -> Run | None:
     window = Window((), window.maximum, False, window.divisor or cells)
     rows, columns = (1, *source.shape[2:])[-2:]
     counts, empty = _reduction(window, (UNIT, UNIT, UNIT), source.dtype, 1)
-    if channels == 1 and max(rows, columns * empty.itemsize // REGISTER) <= LONG_SUM:
+    pieces_of_row = columns * empty.itemsize // REGISTER // LONG_SUM
+    if channels == 1 and max(rows, pieces_of_row) <= LONG_SUM:
         constants = source.in_elements(), rows, columns, counts, empty
         run = prepare(kernels.whole_volumes, constants, items=volumes, work=volumes * (cells + 32))
         return lambda x, out, _, flag: run(x, out, flag)
+    if channels == 1 and given.is_dense() and given.shape[-1] == cells:
+        return None  # a line would only be a copy
 
     if rows == 1:  # any length of row will do, so take one that repays a pass
         lengths = [n for n in (1, given.shape[-1]) if n * channels >= 256]
