@@ -25,6 +25,7 @@ from roikernels._geometry.windows import most_overlap
 
 G = TypeVar("G", bound=UprightGeometry | WarpGeometry)
 _RUN_ELEMENTS = 2**17  # in the crops, offsets and frames of the runs that are worked on at once
+_ELEMENTS_PER_BOX = 32  # a smaller map is sooner summed in float64 than searched for piles
 
 
 def _comparable(x: HostArray) -> HostArray:
@@ -183,7 +184,8 @@ class _BinMaxEngine(_UprightEngine):
         self.engines.bin_max.forward(_comparable(maps[0]), self.batches(0)[0], out, *extras)
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, argmax: Any) -> None:
-        with in_float64(sums, self.crowding().crowds_pixels()) as grad_x:
+        is_small = sums.size < _ELEMENTS_PER_BOX * len(grad)
+        with in_float64(sums, is_small or self.crowding().crowds_pixels()) as grad_x:
             self.engines.bin_max.backward(grad, argmax, grad_x)
 
 

@@ -41,6 +41,7 @@ from roikernels._geometry.batches import Batch
 
 _CHANNELS_PER_ITEM = 16  # a cache line of float32, so that threads share few
 _BINS = (0,) * 8
+_LEAST_BINS = 2  # that repay taking all those lanes
 _LEFTS, _WIDTHS, _SOURCES, _TARGETS, _CELLS, _SCRATCH = range(0, 6 * len(_BINS), len(_BINS))
 
 
@@ -167,7 +168,7 @@ def forward(
         if argmax is not None:
             gathering = Gathering(batch, x, argmax, summary, dtype)
             job = Argmax(taps, batch.image, *x.shape[2:])
-            if len(gathering.lanes) > 1:
+            if len(gathering.lanes) > 1 or x.shape[1] * taps.columns < _LEAST_BINS:
                 gathering.run(job)
             else:
                 gathering.run(ArgmaxOfFew(job), scratch=(_SCRATCH, INT64))
