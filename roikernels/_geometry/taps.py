@@ -10,6 +10,7 @@ import numpy as np
 
 from roikernels._core.device import DType, HostArray
 from roikernels._core.geometry import RoiGeometry, Size
+from roikernels._core.types import MOST_TERMS
 from roikernels._geometry.boxes import UPRIGHT
 from roikernels._geometry.ragged import Part
 
@@ -69,10 +70,13 @@ class UprightGeometry(RoiGeometry):
 
     def terms_per_pixel(self, boxes: HostArray, scale: float) -> HostArray:
         """A bound on the terms that each box adds to one pixel's gradient."""
+        most = [-(-n // groups) for n, groups in zip(self.size, self.channel_groups(), strict=True)]
+        if (every_bin := most[0] * most[1]) == 1 or every_bin * len(boxes) <= MOST_TERMS:
+            return np.full(len(boxes), float(every_bin))  # a closer bound would change nothing
         terms = np.ones(len(boxes))
-        for axis, bins, groups in zip((1, 0), self.size, self.channel_groups(), strict=True):
+        for axis, bins, own in zip((1, 0), self.size, most, strict=True):
             size = np.maximum((boxes[:, axis + 2] - boxes[:, axis]) * scale, 1)
-            terms *= np.minimum(2 * bins / size + 2, -(-bins // groups))  # within 1 of the pixel
+            terms *= np.minimum(2 * bins / size + 2, own)  # within 1 of the pixel
         return terms
 
     def taps(self, request: TapRequest) -> Taps:

@@ -298,7 +298,7 @@ def _plan_whole(window: Window, given: Source) -> Run | None:
         return None  # a line would only be a copy
 
     if rows == 1:  # any length of row will do, so take one that repays a pass
-        lengths = [n for n in (1, given.shape[-1]) if n * channels >= 256]
+        lengths = [n for n, least in ((1, 256), (given.shape[-1], 32)) if n * channels >= least]
         columns = lengths[0] if lengths else cells
         rows, pixel = cells // columns, source.strides[-1]
         strides = *source.strides[:2], columns * pixel, pixel
