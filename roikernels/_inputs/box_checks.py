@@ -32,7 +32,8 @@ class BoxWarning(UserWarning):
 def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
     """Convert to int64 values that must be whole and in range(stop)."""
     whole = values.astype(np.int64)
-    good = (whole == values) & (whole.view(np.uint64) < stop)
+    # Comparing across types takes several times as long as converting back.
+    good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
     if np.count_nonzero(good) < len(good):
         row = int(good.argmin())
         raise ValueError(

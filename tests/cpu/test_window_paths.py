@@ -150,3 +150,13 @@ def test_every_index_is_checked_as_it_is_scattered(backend, shape, dtype, layout
         spoiled.flat[place] = index
         with pytest.raises(ValueError, match="indices must be flat"):
             rk.max_pool_backward(grad, x, 4, indices=spoiled)
+
+
+@pytest.mark.parametrize("shape", [(33, 17, 7, 9), (300, 2, 11, 5), (600, 1, 13)], ids=str)
+@pytest.mark.parametrize("step", [1, -1])
+def test_maxima_of_many_small_planes_keep_their_indices(backend, shape, step):
+    x = (features(shape, "dense") % 4)[::step]  # with many ties
+    want = reference.max_pool(x, 3, 2, 1, return_indices=True)
+    for got, own in zip(rk.max_pool(x, 3, 2, 1, return_indices=True), want, strict=True):
+        assert got.flags.c_contiguous
+        np.testing.assert_array_equal(got, own)

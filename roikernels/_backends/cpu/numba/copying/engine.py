@@ -21,8 +21,8 @@ from roikernels._backends.cpu.numba.simd.memory import (
     transpose_block,
 )
 from roikernels._backends.cpu.numba.simd.vectors import Lanes, lanes_of, zeros
-from roikernels._core.device import HostArray
-from roikernels._core.layout import dense_strides, is_dense
+from roikernels._core.device import DType, HostArray, Shape
+from roikernels._core.layout import channels_to_back, dense_strides, is_dense
 from roikernels._core.types import FLOAT32
 
 _TILE = 128  # rows and columns of one work item: two such tiles fit the L2 cache
@@ -104,19 +104,27 @@ def copy(source: HostArray, target: HostArray) -> None:
             items = len(source) * -(-rows // _TILE) * -(-columns // _TILE)
             arguments = flat(source), flat(target), rows, columns  # type: ignore[assignment]
             return tape.share(_transpose_matrices, items, 2 * source.size, *arguments)
-    return tape.do(np.copyto, target, source, "unsafe")
+    return tape.do(_copy_by_numpy, source, target)
 
 
-def _empty_in_order(like: HostArray, channels_last: bool) -> HostArray:
-    strides = dense_strides(like.shape, like.itemsize, channels_last)
-    return np.ndarray(like.shape, like.dtype, strides=strides)
+def _copy_by_numpy(source: HostArray, target: HostArray) -> None:
+    """NumPy is slow over a short innermost axis, so a pixel of a few channels moves as one item."""
+    is_alike = source.ndim > 2 and source.dtype == target.dtype and 1 < source.shape[1] < BLOCK
+    if is_alike and source.strides[1] == target.strides[1] == source.itemsize:
+        axes, pixel = channels_to_back(source.ndim), f"V{source.shape[1] * source.itemsize}"
+        source, target = (array.transpose(axes).view(pixel) for array in (source, target))
+    np.copyto(target, source, "unsafe")
+
+
+def empty_in_order(shape: Shape, dtype: DType, channels_last: bool) -> HostArray:
+    return np.ndarray(shape, dtype, strides=dense_strides(shape, dtype.itemsize, channels_last))
 
 
 def in_order(source: HostArray, channels_last: bool) -> HostArray:
     """A dense array in the given memory order, copied if need be."""
     if _is_dense(source, channels_last):
         return source
-    target = _empty_in_order(source, channels_last)
+    target = empty_in_order(source.shape, source.dtype, channels_last)
     copy(source, target)
     return target
 
@@ -124,7 +132,9 @@ def in_order(source: HostArray, channels_last: bool) -> HostArray:
 @contextmanager
 def written_in_order(target: HostArray, channels_last: bool) -> Iterator[HostArray]:
     """Lend an array in the given memory order, whose contents end up in `target`."""
-    lent = target if _is_dense(target, channels_last) else _empty_in_order(target, channels_last)
+    lent = target
+    if not _is_dense(target, channels_last):
+        lent = empty_in_order(target.shape, target.dtype, channels_last)
     yield lent
     if lent is not target:
         copy(lent, target)

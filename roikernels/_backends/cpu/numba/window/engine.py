@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._backends.cpu.numba.copying.engine import copy, in_order, written_in_order
+from roikernels._backends.cpu.numba.copying.engine import (
+    copy,
+    empty_in_order,
+    in_order,
+    written_in_order,
+)
 from roikernels._backends.cpu.numba.prepared import prepare
 from roikernels._backends.cpu.numba.simd.memory import compared_type, flat
 from roikernels._backends.cpu.numba.simd.runs import lanes_for
@@ -29,7 +34,7 @@ from roikernels._geometry.windows import is_whole, most_overlap
 
 # Plans hold a table as long as each axis. A larger call has no need to remember one.
 _REMEMBERED = 2**17
-_SMALL_PLANE, _LEAST_PLANES, _LEAST_CHANNELS = 64, 512, 16
+_SMALL_PLANE, _SHORT_ROW, _LEAST_PLANES, _LEAST_CHANNELS = 64, 8, 512, 16
 
 
 def _is_remembered(pooled: HostArray) -> bool:
@@ -37,10 +42,15 @@ def _is_remembered(pooled: HostArray) -> bool:
 
 
 def _repays_transposing(window: Window, shape: Shape) -> bool:
-    """Many small planes leave most lanes idle, unless their channels go last."""
-    has_many = shape[1] >= _LEAST_CHANNELS and shape[0] * shape[1] >= _LEAST_PLANES
-    is_small = has_many and math.prod(shape[2:]) <= _SMALL_PLANE
-    return is_small and not window.maximum and not all(map(is_whole, window.axes))
+    """Many small planes leave most lanes idle, unless the planes themselves go in the lanes."""
+    most = _SMALL_PLANE * (_SHORT_ROW if shape[-1] <= _SHORT_ROW else 1)
+    are_many_small = math.prod(shape[2:]) <= most and shape[0] * shape[1] >= _LEAST_PLANES
+    return are_many_small and not all(map(is_whole, window.axes))
+
+
+def _in_wide_images(array: HostArray) -> HostArray:
+    """The planes of a channels-first array, as one image if each has too few for the lanes."""
+    return array if array.shape[1] >= _LEAST_CHANNELS else array.reshape(1, -1, *array.shape[2:])
 
 
 def forward(
@@ -58,9 +68,13 @@ def _forward_plan(
 ) -> WindowStep:
     if not last and _repays_transposing(window, shape):
 
-        def transposed(x: HostArray, out: HostArray, _: None) -> None:
+        def transposed(x: HostArray, out: HostArray, indices: HostArray | None) -> None:
+            x, out = in_order(_in_wide_images(x), True), _in_wide_images(out)
+            lent_indices = None if indices is None else empty_in_order(out.shape, INT64, True)
             with written_in_order(out, True) as lent:
-                forward(window, in_order(x, True), lent, None, True)
+                forward(window, x, lent, lent_indices, True)
+            if indices is not None and lent_indices is not None:
+                copy(lent_indices, _in_wide_images(indices))
 
         return transposed
     run = plan_forward(window, Source(shape, strides, dtype, last), has_indices)
@@ -86,9 +100,9 @@ def backward(
     dtype: DType,
     channels_last: bool,
 ) -> None:
-    if not channels_last and _repays_transposing(window, grad_x.shape):
-        with written_in_order(grad_x, True) as lent:
-            return backward(window, in_order(grad, True), None, lent, dtype, True)
+    if not channels_last and indices is None and _repays_transposing(window, grad_x.shape):
+        with written_in_order(_in_wide_images(grad_x), True) as lent:
+            return backward(window, in_order(_in_wide_images(grad), True), None, lent, dtype, True)
     channels = grad.shape[1] if channels_last else 1
     if indices is None:
         plan = _mean_plan if _is_remembered(grad) else _mean_plan.__wrapped__

@@ -39,6 +39,7 @@ _SHARED_BYTES = 3 * 2**17  # of the lines of tall windows, which stay in the L2 
 _LONGEST_LINE = 2**18  # elements; a wider window is read from the input itself
 _LONG_WINDOW = 24  # cells that repay a reduction across the lanes
 _SHARED_OVERLAP = 10  # from this many windows on a row, sharing saves more than its extra pass
+_FETCH_COST, _MERGE_COST = 6, 12  # of a vector's lanes, in plain loads
 _BYTES_IN_SHORT = 257  # that can be summed in 16 bits
 _PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13  # of a global window, for threads and for exact sums
 
@@ -119,6 +120,13 @@ def _outputs(source: Source, axes: Axes) -> int:
     return source.shape[0] * source.shape[1] * math.prod([axis.outputs for axis in axes])
 
 
+def _suits_outputs(wide: WindowAxis, taps: int) -> bool:
+    """Lanes over two cells apart are fetched singly, which must beat merging each output's."""
+    fetching = _FETCH_COST * taps * -(-wide.outputs // 16)
+    merging = wide.outputs * (_MERGE_COST + taps / wide.kernel)
+    return wide.stride <= 2 or (wide.kernel < 8 and fetching < merging)
+
+
 def _plan_direct(window: Window, source: Source, has_indices: bool) -> Run:
     axes = three_axes(window.axes)
     wide, taps, outputs = axes[2], math.prod(map(most_taps, axes)), _outputs(source, axes)
@@ -131,7 +139,7 @@ def _plan_direct(window: Window, source: Source, has_indices: bool) -> Run:
     if source.channels > 1:
         lanes = len(lanes_for(empty.dtype, source.channels))
         run = share(kernels.across_channels, (plan, axes, counts, (empty,) * lanes, numbers(lanes)))
-    elif has_indices and has_short_extent(wide) and (wide.stride <= 2 or wide.kernel < 8):
+    elif has_indices and has_short_extent(wide) and _suits_outputs(wide, taps):
         lanes = 16 if empty.itemsize < 8 else 8
         is_common = wide.kernel in (2, 3) and wide.stride <= 2 and source.dtype == FLOAT32
         sizes = (0,) * (wide.kernel * is_common), (0,) * (wide.stride * (wide.stride <= 2))
