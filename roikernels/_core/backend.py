@@ -34,7 +34,7 @@ class HostBoxes(NamedTuple):
 
 # Takes float64 rows, their images unless those are the first column, the geometry, the maps'
 # shapes, `real` and `quiet`. Gives None for boxes that may need an error or a warning.
-WindowStep = Callable[[Any, Any, Any], None]  # takes only the arrays of a window call
+WindowStep = Callable[[Any, Any, Any], object]  # takes only the arrays of a window call
 BoxTest = Callable[
     [HostArray, HostArray | None, RoiGeometry, tuple[Shape, ...], DType, bool], HostBoxes | None
 ]

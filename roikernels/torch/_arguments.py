@@ -23,7 +23,7 @@ _INTEGERS = int, torch.SymInt
 _LEAST = -(2**62)  # in an op's integer. A `sampling_ratio` can be any below that, to mean 0
 
 
-def _sizes(value: Any, name: str, rank: int) -> tuple[int, ...]:
+def read_sizes(value: Any, name: str, rank: int) -> tuple[int, ...]:
     if type(value) in _INTEGERS:
         return (value,) * rank
     if isinstance(value, (tuple, list)) and all(type(n) in _INTEGERS for n in value):
@@ -35,8 +35,8 @@ def _padding(value: Any, name: str, rank: int) -> tuple[int, ...]:
     """Before and after the first axis, then the next."""
     value = 0 if isinstance(value, str) else options.plain(value, name)
     if not options.is_sequence(value):
-        return _sizes(value, name, 2 * rank)
-    flat = tuple([n for item in value for n in _sizes(item, name, 2)])
+        return read_sizes(value, name, 2 * rank)
+    flat = tuple([n for item in value for n in read_sizes(item, name, 2)])
     return flat * (rank if len(value) == 1 else 1)
 
 
@@ -61,8 +61,8 @@ def _numbers(value: Any, name: str, rank: int) -> tuple[float, ...]:
 
 # From an option's annotation to the op's arguments: their declarations and their values.
 _KINDS: dict[Any, dict[str, Callable[[Any, str, int], Any]]] = {
-    Sizes: {"SymInt[] {}": _sizes},
-    Sizes | None: {"SymInt[]? {}": _sizes},
+    Sizes: {"SymInt[] {}": read_sizes},
+    Sizes | None: {"SymInt[]? {}": read_sizes},
     Padding: {"SymInt[] {}": _padding, "str? {}_rule": _word},
     int: {"int {}": _integer},
     int | None: {"int? {}": _integer},
@@ -91,7 +91,7 @@ class Arguments:
         for position, name in enumerate(self._given):
             for declaration, read in _KINDS[public[name].annotation].items():
                 self.options.append(declaration.format(name))
-                self._readers.append((position, name, read, read in (_sizes, _padding, _word)))
+                self._readers.append((position, name, read, read in (read_sizes, _padding, _word)))
         self.geometry = lru_cache(maxsize=256)(self._geometry)
 
     def describe(self, given: Sequence[Any], rank: int, x: Any, inputs: Sequence[Any]) -> Any:

@@ -11,12 +11,12 @@ from roikernels._inputs import options, pictures
 from roikernels._ops import crops
 from roikernels._ops.crops import CROP, Crops
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._arguments import _sizes, traced
+from roikernels.torch._arguments import read_sizes, traced
 from roikernels.torch._array_ops import ArrayOp, run
 from roikernels.torch._calls import read_boxes, require_tensor, to_tensor
 from roikernels.torch._memory import torch_type
 from roikernels.torch._plain import crops as plain
-from roikernels.torch._portable import _example, quiet_tracer
+from roikernels.torch._portable import example_size, quiet_tracer
 from roikernels.torch._regions import Boxes, Indices
 
 # Lets torch.export save a program that returns one.
@@ -63,7 +63,8 @@ def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
     parts = [part for part in named["box_sets"] or [named["boxes"]] if part.dim() == 3]
     size, *others = arguments[-len(_OPTIONS) + 1 :]
     with quiet_tracer():
-        parts.sort(key=lambda part: -_example(part.shape[0]))  # an empty set may have either shape
+        # An empty set may have either shape.
+        parts.sort(key=lambda part: -example_size(part.shape[0]))
         rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
         given = kind, rows, int(image.shape[3]), [int(n) for n in size], *others
     return plain.crop(pictures.describe_crop(*given), image, named)
@@ -111,7 +112,7 @@ def _crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[s
         [_detached(part) for part in sets],
         *[_detached(each) for each in indices],
         kind.name,
-        _sizes(output_size, "output_size", 2),
+        read_sizes(output_size, "output_size", 2),
         options.flag(given["keep_aspect"], "keep_aspect"),
         options.flag(given["antialias"], "antialias"),
         options.choice(given["border"], "border", pictures.BORDERS),

@@ -68,7 +68,7 @@ def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
     return op.record if x.device.type in _SERVED else _STAND_INS[op][1]
 
 
-def _example(size: Any) -> int:
+def example_size(size: Any) -> int:
     """The value that a size has in the example that is being traced, without fixing it to that."""
     if isinstance(size, torch.SymInt):
         return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
@@ -81,7 +81,7 @@ def outline(value: Any, name: str, has_values: bool = False) -> Any:
         return [outline(part, name, has_values) for part in value]
     if value is None or (has_values and value.is_cpu and name not in ("x", "offsets")):
         return None if value is None else view(value, name)
-    return OUTLINES.array(tuple(map(_example, value.shape)), numpy_type(value.dtype, name))
+    return OUTLINES.array(tuple(map(example_size, value.shape)), numpy_type(value.dtype, name))
 
 
 def quiet_tracer() -> AbstractContextManager[Any]:
@@ -128,7 +128,7 @@ def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
     ordered = []
     likes = _shapes.forward(op, arguments, op.operator.maximum and op.result_count > 1)
     for like, result in zip(likes, results, strict=True):
-        order = sorted(range(like.dim()), key=lambda axis: -_example(like.stride(axis)))
+        order = sorted(range(like.dim()), key=lambda axis: -example_size(like.stride(axis)))
         ordered.append(result.permute(order).contiguous().movedim(list(range(like.dim())), order))
     lacks_gradient = "boxes" not in op.operator.gradients and any(b.requires_grad for b in boxes)
     if lacks_gradient and ordered[0].requires_grad:

@@ -133,3 +133,13 @@ def test_a_warps_terms_are_bounded(geometry, box):
     pixels = (y // depth * 1000 + x // depth).astype(int)
     most = np.bincount(np.add.outer(pixels, [0, 1, 1000, 1001]).ravel()).max()
     assert most <= crowding(geometry, [box]).terms[0]
+
+
+@on_cpu
+@pytest.mark.parametrize("value", [0.7, 1.1, 1.83])
+def test_the_mean_of_many_equal_samples_of_a_picture(backend, value):
+    x = np.full((1, 1, 64, 64), value, np.float32)
+    turned = roikernels.roi_align_rotated(x, [[32, 32, 24, 24, 0]], 3, sampling_ratio=16)
+    quad = [[[8, 8], [55, 8.1], [55, 55], [8.2, 55]]]
+    for got in turned, roikernels.crop(x[0, 0], 3, quads=quad).output:
+        np.testing.assert_allclose(got, x.item(0), rtol=1e-5)

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import roikernels as rk
 from tests import reference
+from tests.benchmarks.timing import with_scratch
 from tests.operators.arrays import LAYOUTS, assert_close, both_orders
 from tests.operators.calls import on_cpu
 
@@ -160,3 +161,12 @@ def test_maxima_of_many_small_planes_keep_their_indices(backend, shape, step):
     for got, own in zip(rk.max_pool(x, 3, 2, 1, return_indices=True), want, strict=True):
         assert got.flags.c_contiguous
         np.testing.assert_array_equal(got, own)
+
+
+@pytest.mark.parametrize("images", [1, 3, 1024])
+def test_many_small_planes_are_transposed_within_the_scratch_limit(backend, images):
+    x = np.resize(features((7, 1, 8, 8), "dense", "float16"), (images, 2**18 // images, 8, 8))
+    want = rk.max_pool_backward(x[:1, :7], x[:1, :7], 3, 1, 1)
+    got, scratch = with_scratch(lambda: rk.max_pool_backward(x, x, 3, 1, 1))
+    np.testing.assert_array_equal(got, np.resize(want, x.shape))
+    assert scratch < 2 * 2 * 4 * x.size + 32e6

@@ -56,7 +56,9 @@ def _boxes_and_images(named: dict[str, Any], numbers: int, x: Tensor, real: Any)
     return [boxes, torch.cat([torch.full_like(part[:, 0], n) for n, part in enumerate(parts)])]
 
 
-def _regions(geometry: Any, named: dict[str, Any], x: Tensor, real: Any) -> tuple[Regions, Tensor]:
+def read_regions(
+    geometry: Any, named: dict[str, Any], x: Tensor, real: Any
+) -> tuple[Regions, Tensor]:
     """And which boxes are usable. The others are replaced, so that they index nothing wrongly."""
     kind, scales = geometry.boxes, geometry.scales
     boxes, image = _boxes_and_images(named, kind.numbers, x, real)
@@ -109,10 +111,10 @@ def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool)
             else windows.mean(geometry, maps[0])
         )
     else:
-        regions, is_usable = _regions(geometry, named, maps[0], real)
+        regions, is_usable = read_regions(geometry, named, maps[0], real)
         table = _IN_ONNX if for_onnx else _COMPOSITIONS
         results = table[type(geometry)](geometry, maps, regions)[: op.result_count]
-        results = [_spoiled(result, is_usable) for result in results]
+        results = [spoiled(result, is_usable) for result in results]
     results = [results[0].to(dtype), *results[1 : op.result_count]]
     has_channels = [True, *([extra.has_channel_axis for extra in operator.extras] or [True])]
     pairs = zip(results, has_channels, strict=False)
@@ -121,7 +123,7 @@ def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool)
     )
 
 
-def _spoiled(result: Tensor, is_usable: Tensor) -> Tensor:
+def spoiled(result: Tensor, is_usable: Tensor) -> Tensor:
     """NaN for the boxes that are not usable, or 0 in a type that has none."""
     is_usable = is_usable[(slice(None), *[None] * (result.dim() - 1))]
     if result.dtype == torch.bool:

@@ -10,7 +10,7 @@ from roikernels._geometry.crops import BOX_CORNERS, BOXES, FARTHEST
 from roikernels.torch._library import is_jit_tracing
 from roikernels.torch._memory import torch_type
 from roikernels.torch._plain.axes import constants, numbers, round_half_away
-from roikernels.torch._plain.compose import _regions, _spoiled
+from roikernels.torch._plain.compose import read_regions, spoiled
 from roikernels.torch._plain.warps import from_unit_square, is_convex
 
 
@@ -124,7 +124,7 @@ def _normalised(
 
 def crop(cropping: Cropping, picture: Tensor, named: dict[str, Any]) -> list[Tensor]:
     """`picture` is (N, H, W, C)."""
-    regions, is_usable = _regions(cropping, named, picture, torch_type(cropping.real))
+    regions, is_usable = read_regions(cropping, named, picture, torch_type(cropping.real))
     matrix, used, samples = _frames(cropping, regions.boxes)
     output = _normalised(cropping, picture, regions.image, matrix, samples)
     output = torch.where((numbers(cropping.size[1], used) < used)[:, None, :, None], output, 0.0)
@@ -132,4 +132,4 @@ def crop(cropping: Cropping, picture: Tensor, named: dict[str, Any]) -> list[Ten
         output = torch.where(output > 0, output.clamp(max=255) + 0.5, 0.0)
     output = output.permute(0, 3, 1, 2) if cropping.channels_first else output
     results = output.to(torch_type(cropping.dtype)).contiguous(), matrix.float(), used[:, 0].long()
-    return [_spoiled(result, is_usable) for result in results]
+    return [spoiled(result, is_usable) for result in results]

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from roikernels._backends.cpu.numba.jit import inline
-from roikernels._backends.cpu.numba.simd.memory import I64, _keep_rolled, _Memory, get
+from roikernels._backends.cpu.numba.simd.memory import I64, Memory, get, keep_rolled
 from roikernels._backends.cpu.numba.simd.vectors import (
     I32,
     Lanes,
@@ -38,11 +38,11 @@ _BYTE = ir.IntType(8)
 
 def _picture(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     stored = kind.copy(dtype=types.uint8) if kind.dtype == types.boolean else kind
-    return _Memory(context, builder, stored, value)
+    return Memory(context, builder, stored, value)
 
 
 def _addresses(context: Any, builder: Any, kind: Any, table: Any, at: Any, lanes: Any) -> list[Any]:
-    memory = _Memory(context, builder, kind, table)
+    memory = Memory(context, builder, kind, table)
     return [builder.bitcast(memory.read(builder.add(at, I64(n))), I64) for n in lanes]
 
 
@@ -159,7 +159,7 @@ def load_planes(planes: Any, at: Any, pixel: Any) -> Any:
     kind = types.UniTuple(VectorType(planes.dtype, LANES), max(len(pixel), 1))
 
     def emit(context: Any, builder: Any, a: Any, start: Any, _: Any) -> Any:
-        memory = _Memory(context, builder, planes, a)
+        memory = Memory(context, builder, planes, a)
         starts = [builder.add(start, I64(n * STRETCH)) for n in range(len(kind))]
         return cgutils.pack_array(builder, [memory.read(first, LANES) for first in starts])
 
@@ -167,9 +167,21 @@ def load_planes(planes: Any, at: Any, pixel: Any) -> Any:
 
 
 @primitive
+def plus_planes(planes: Any, at: Any, sums: Any) -> Any:
+    def emit(context: Any, builder: Any, a: Any, start: Any, values: Any) -> Any:
+        memory, totals = Memory(context, builder, planes, a), []
+        for n, value in enumerate(cgutils.unpack_tuple(builder, values)):
+            earlier = memory.read(builder.add(start, I64(n * STRETCH)), LANES)
+            totals.append(builder.fadd(earlier, value))
+        return cgutils.pack_array(builder, totals)
+
+    return sums, emit
+
+
+@primitive
 def store_planes(planes: Any, at: Any, sums: Any) -> Any:
     def emit(context: Any, builder: Any, a: Any, start: Any, values: Any) -> None:
-        memory = _Memory(context, builder, planes, a)
+        memory = Memory(context, builder, planes, a)
         for n, value in enumerate(cgutils.unpack_tuple(builder, values)):
             memory.write(builder.add(start, I64(n * STRETCH)), value)
 
@@ -214,7 +226,7 @@ def _write_singly(memory: Any, start: Any, step: Any, count: Any, raw: Any) -> N
         for c in map(I64, range(depth)):
             element = builder.load(builder.gep(elements, [builder.add(own, c)]))
             memory.write(builder.add(to, c), element)
-    _keep_rolled(builder, LANES)
+    keep_rolled(builder, LANES)
 
 
 @primitive
@@ -230,13 +242,13 @@ def _write_channels(
 
     def emit(context: Any, builder: Any, *given: Any) -> None:
         target, planes = (
-            _Memory(context, builder, out, given[0]),
-            _Memory(context, builder, scratch, given[3]),
+            Memory(context, builder, out, given[0]),
+            Memory(context, builder, scratch, given[3]),
         )
         start, step, count, length = cgutils.unpack_tuple(builder, given[1])
         off, *sums = cgutils.unpack_tuple(builder, given[4])
         table, mean = (
-            _Memory(context, builder, norms, given[5]),
+            Memory(context, builder, norms, given[5]),
             convert(context, builder, given[7], share, like),
         )
         numbers = [table.read(builder.add(given[6], I64(n))) for n in range(3 * depth)]

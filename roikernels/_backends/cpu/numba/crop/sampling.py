@@ -17,6 +17,7 @@ from roikernels._backends.cpu.numba.crop.pixels import (
     add_pairs,
     foresee,
     load_planes,
+    plus_planes,
     store_planes,
     write_stretch,
 )
@@ -260,16 +261,17 @@ def sample_warped(
                     )
                     for group in range(len(groups)):
                         sums = tables + SUMS + group * STRETCH
-                        n, earlier = 0, sums if sample else tables + ZEROS
+                        n, nothing = 0, load_planes(scratch, tables + ZEROS, pixel)
                         corner = base + get(groups, group)
                         a = corner + upper[0], upper[1], upper[2]
                         b = corner + lower[0], lower[1], lower[2]
                         while n < count:
                             foresee(data, addresses, n, b[0] + ahead)
                             w = load_planes(scratch, tables + WEIGHTS + n, (0, 0, 0, 0))
-                            total = load_planes(scratch, earlier + n, pixel)
-                            total = add_pairs(data, addresses, n, a, pixel, w[0], w[1], total)
+                            total = add_pairs(data, addresses, n, a, pixel, w[0], w[1], nothing)
                             total = add_pairs(data, addresses, n, b, pixel, w[2], w[3], total)
+                            if sample:  # as one term, since four would let a long sum drift
+                                total = plus_planes(scratch, sums + n, total)
                             store_planes(scratch, sums + n, total)
                             n += LANES
                 to = box * x.out_per_crop + i * x.out_per_row + start * x.out_per_pixel

@@ -93,7 +93,7 @@ def workspace(size: int, dtype: DType) -> HostArray | None:
     return block
 
 
-class _Memory:
+class Memory:
     """Emits accesses to one array."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
@@ -140,7 +140,7 @@ def line_start(array: Any) -> Any:
     """The first element that starts a cache line."""
 
     def emit(context: Any, builder: Any, a: Any) -> Any:
-        address = builder.ptrtoint(_Memory(context, builder, array, a).data, I64)
+        address = builder.ptrtoint(Memory(context, builder, array, a).data, I64)
         size = context.get_abi_sizeof(context.get_data_type(array.dtype))
         return builder.udiv(builder.and_(builder.neg(address), I64(63)), I64(size))
 
@@ -150,7 +150,7 @@ def line_start(array: Any) -> Any:
 @primitive
 def get(array: Any, at: Any) -> Any:
     """array.flat[at], without the test for a negative index."""
-    return array.dtype, lambda context, builder, a, n: _Memory(context, builder, array, a).read(n)
+    return array.dtype, lambda context, builder, a, n: Memory(context, builder, array, a).read(n)
 
 
 @primitive
@@ -158,7 +158,7 @@ def assign(array: Any, at: Any, number: Any) -> Any:
     """array.flat[at] = number, without the test for a negative index."""
 
     def emit(context: Any, builder: Any, a: Any, address: Any, value: Any) -> None:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         if memory.half:
             kind = VectorType(types.float32, 1)
             value = memory.encode(convert(context, builder, value, number, kind), kind)
@@ -175,7 +175,7 @@ def scalar(array: Any, at: Any) -> Any:
     kind = VectorType(types.float32 if isinstance(array.dtype, types.Record) else array.dtype, 1)
 
     def emit(context: Any, builder: Any, a: Any, address: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         return builder.extract_element(memory.decode(memory.read(address, 1), kind), I32(0))
 
     return kind.dtype, emit
@@ -186,7 +186,7 @@ def load(array: Any, at: Any, like: Any) -> Any:
     """The vector that starts at `at`, all of which is inside the array."""
 
     def emit(context: Any, builder: Any, a: Any, start: Any, _: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         return memory.decode(memory.read(start, like.lanes), like)
 
     return like, emit
@@ -198,7 +198,7 @@ def load_every(array: Any, at: Any, step: Any, like: Any) -> Any:
     lanes = max(len(step), 1) * like.lanes
 
     def emit(context: Any, builder: Any, a: Any, start: Any, *_: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         raw = memory.read(start, lanes)
         return memory.decode(shuffle(builder, raw, raw, range(0, lanes, lanes // like.lanes)), like)
 
@@ -213,7 +213,7 @@ def fetch(array: Any, at: Any, step: Any, like: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, a: Any, start: Any, stride: Any, _: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         if like.lanes == 1:
             return memory.decode(memory.read(start, 1), like)
         room, last = builder.sub(memory.size, I64(like.lanes - 1)), builder.sub(memory.size, I64(1))
@@ -232,7 +232,7 @@ def fetch(array: Any, at: Any, step: Any, like: Any) -> Any:
                         builder.icmp_unsigned("<", address, last), address, last
                     )
                     builder.store(memory.read(address), builder.gep(elements, [loop.index]))
-                _keep_rolled(builder, like.lanes)
+                keep_rolled(builder, like.lanes)
                 slow = builder.load(whole), builder.block
         raw = builder.phi(quick[0].type)
         raw.add_incoming(*quick)
@@ -242,7 +242,7 @@ def fetch(array: Any, at: Any, step: Any, like: Any) -> Any:
     return like, emit
 
 
-def _keep_rolled(builder: Any, lanes: int) -> None:
+def keep_rolled(builder: Any, lanes: int) -> None:
     """Stop LLVM from unrolling the rare loop that has just ended: that doubles compile time."""
     if lanes > 4:
         module = builder.module
@@ -259,7 +259,7 @@ def gather(array: Any, addresses: Any, like: Any) -> Any:
     """The elements at a vector of int64 addresses."""
 
     def emit(context: Any, builder: Any, a: Any, where: Any, _: Any) -> Any:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         raw = ir.Constant(ir.VectorType(memory.element, like.lanes), None)
         for n in range(like.lanes):
             value = memory.read(builder.extract_element(where, I32(n)))
@@ -274,7 +274,7 @@ def scatter_add(array: Any, addresses: Any, vector: Any) -> Any:
     """Add each lane at its address, in order."""
 
     def emit(context: Any, builder: Any, a: Any, where: Any, value: Any) -> None:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         raw = memory.encode(value, vector)
         for n in range(vector.lanes):
             at, term = (builder.extract_element(each, I32(n)) for each in (where, raw))
@@ -288,7 +288,7 @@ def store(array: Any, at: Any, vector: Any, count: Any = None) -> Any:
     """Write a vector, or at most its first `count` lanes."""
 
     def emit(context: Any, builder: Any, a: Any, start: Any, value: Any, most: Any = None) -> None:
-        memory = _Memory(context, builder, array, a)
+        memory = Memory(context, builder, array, a)
         raw = memory.encode(value, vector)
         if most is None or vector.lanes == 1:
             memory.write(start, raw)
@@ -313,8 +313,8 @@ def store(array: Any, at: Any, vector: Any, count: Any = None) -> Any:
 @primitive
 def copy_element(source: Any, source_at: Any, target: Any, target_at: Any) -> Any:
     def emit(context: Any, builder: Any, a: Any, start: Any, b: Any, end: Any) -> None:
-        value = _Memory(context, builder, source, a).read(start)
-        _Memory(context, builder, target, b).write(end, value)
+        value = Memory(context, builder, source, a).read(start)
+        Memory(context, builder, target, b).write(end, value)
 
     return types.none, emit
 
@@ -325,7 +325,7 @@ def transpose_block(source: Any, at: Any, step: Any, target: Any, to: Any, to_st
 
     def emit(context: Any, builder: Any, *values: Any) -> None:
         (a, start, stride), (b, end, end_stride) = values[:3], values[3:]
-        reader, writer = _Memory(context, builder, source, a), _Memory(context, builder, target, b)
+        reader, writer = Memory(context, builder, source, a), Memory(context, builder, target, b)
 
         def half_row(row: int, column: int) -> Any:
             first = builder.add(start, builder.mul(stride, I64(row)))
@@ -354,7 +354,7 @@ def prefetch(array: Any, at: Any) -> Any:
     """Ask for a cache line. Any address is harmless."""
 
     def emit(context: Any, builder: Any, a: Any, address: Any) -> None:
-        pointer = builder.gep(_Memory(context, builder, array, a).data, [address])
+        pointer = builder.gep(Memory(context, builder, array, a).data, [address])
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from roikernels._backends.cpu.numba.copying.engine import (
     copy,
-    empty_in_order,
-    in_order,
-    written_in_order,
 )
 from roikernels._backends.cpu.numba.prepared import prepare
 from roikernels._backends.cpu.numba.simd.memory import compared_type, flat
 from roikernels._backends.cpu.numba.simd.runs import lanes_for
 from roikernels._backends.cpu.numba.simd.vectors import lanes_of
 from roikernels._backends.cpu.numba.window import backward as backward_kernels
-from roikernels._backends.cpu.numba.window import line_gradients, maxima_gradients
+from roikernels._backends.cpu.numba.window import line_gradients, maxima_gradients, small_planes
 from roikernels._backends.cpu.numba.window.plans import Source, plan_forward
 from roikernels._backends.cpu.numba.window.rows import (
     counts_of,
@@ -34,23 +31,10 @@ from roikernels._geometry.windows import is_whole, most_overlap
 
 # Plans hold a table as long as each axis. A larger call has no need to remember one.
 _REMEMBERED = 2**17
-_SMALL_PLANE, _SHORT_ROW, _LEAST_PLANES, _LEAST_CHANNELS = 64, 8, 512, 16
 
 
 def _is_remembered(pooled: HostArray) -> bool:
     return pooled.size <= _REMEMBERED or max(pooled.shape[2:]) <= _REMEMBERED
-
-
-def _repays_transposing(window: Window, shape: Shape) -> bool:
-    """Many small planes leave most lanes idle, unless the planes themselves go in the lanes."""
-    most = _SMALL_PLANE * (_SHORT_ROW if shape[-1] <= _SHORT_ROW else 1)
-    are_many_small = math.prod(shape[2:]) <= most and shape[0] * shape[1] >= _LEAST_PLANES
-    return are_many_small and not all(map(is_whole, window.axes))
-
-
-def _in_wide_images(array: HostArray) -> HostArray:
-    """The planes of a channels-first array, as one image if each has too few for the lanes."""
-    return array if array.shape[1] >= _LEAST_CHANNELS else array.reshape(1, -1, *array.shape[2:])
 
 
 def forward(
@@ -66,17 +50,8 @@ def forward(
 def _forward_plan(
     window: Window, shape: Shape, strides: Shape, dtype: DType, last: bool, has_indices: bool
 ) -> WindowStep:
-    if not last and _repays_transposing(window, shape):
-
-        def transposed(x: HostArray, out: HostArray, indices: HostArray | None) -> None:
-            x, out = in_order(_in_wide_images(x), True), _in_wide_images(out)
-            lent_indices = None if indices is None else empty_in_order(out.shape, INT64, True)
-            with written_in_order(out, True) as lent:
-                forward(window, x, lent, lent_indices, True)
-            if indices is not None and lent_indices is not None:
-                copy(lent_indices, _in_wide_images(indices))
-
-        return transposed
+    if not last and small_planes.suit(window, shape):
+        return partial(small_planes.transposed, partial(forward, window, channels_last=True))
     run = plan_forward(window, Source(shape, strides, dtype, last), has_indices)
     if has_indices:
         return lambda x, out, indices: run(x, flat(out), flat(indices), None)
@@ -100,9 +75,13 @@ def backward(
     dtype: DType,
     channels_last: bool,
 ) -> None:
-    if not channels_last and indices is None and _repays_transposing(window, grad_x.shape):
-        with written_in_order(_in_wide_images(grad_x), True) as lent:
-            return backward(window, in_order(_in_wide_images(grad), True), None, lent, dtype, True)
+    if not channels_last and indices is None and small_planes.suit(window, grad_x.shape):
+        return small_planes.transposed(
+            lambda source, target, _: backward(window, source, None, target, dtype, True),
+            grad,
+            grad_x,
+            None,
+        )
     channels = grad.shape[1] if channels_last else 1
     if indices is None:
         plan = _mean_plan if _is_remembered(grad) else _mean_plan.__wrapped__

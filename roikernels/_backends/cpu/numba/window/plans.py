@@ -288,12 +288,13 @@ def _distance(axis: tuple[int, int]) -> int:
 
 
 def _plan_whole(window: Window, given: Source) -> Run | None:
-    """Global pooling, which may take the cells in any order."""
+    """Global pooling, in any order of cells. A second stage has no `window.axes`."""
     source, channels = _in_memory_order(given), given.channels
     cells, volumes = math.prod(source.shape[2:]), source.shape[0] * source.shape[1] // channels
     is_sparse = source.shape[-1] == 1 < cells and channels < 16
     if len(source.shape) > 4 or is_sparse or not source.has_dense_rows():
         return None
+    is_signal = channels == 1 and given.is_dense() and given.shape[-1] == cells and window.axes
     window = Window((), window.maximum, False, window.divisor or cells)
     rows, columns = (1, *source.shape[2:])[-2:]
     counts, empty = _reduction(window, (UNIT, UNIT, UNIT), source.dtype, 1)
@@ -302,7 +303,7 @@ def _plan_whole(window: Window, given: Source) -> Run | None:
         constants = source.in_elements(), rows, columns, counts, empty
         run = prepare(kernels.whole_volumes, constants, items=volumes, work=volumes * (cells + 32))
         return lambda x, out, _, flag: run(x, out, flag)
-    if channels == 1 and given.is_dense() and given.shape[-1] == cells:
+    if is_signal:
         return None  # a line would only be a copy
 
     if rows == 1:  # any length of row will do, so take one that repays a pass
