@@ -13,13 +13,14 @@ from roikernels._backends.cpu.numba.simd.memory import (
     assign,
     fetch,
     get,
+    load,
     prefetch,
     scalar,
     store,
 )
-from roikernels._backends.cpu.numba.simd.runs import clear
 from roikernels._backends.cpu.numba.simd.vectors import (
     Lanes,
+    Vector,
     cast,
     filled,
     fma,
@@ -114,6 +115,29 @@ def across_channels(
                         to += channels
 
 
+@inline
+def _add_windows(
+    grad: HostArray,
+    at: int,
+    wide: WindowAxis,
+    share: float,
+    shares: HostArray,
+    grad_x: HostArray,
+    row: int,
+    zero: Vector,
+) -> None:
+    """Add a row of windows to a row of cells. Part of a vector would stall the next one's load."""
+    for ow in range(wide.outputs):
+        w0, columns = taps_on_input(wide, ow)
+        value, to = scalar(grad, at + ow) * (share * get(shares, ow)), row + w0
+        while columns >= width(zero) and wide.dilation == 1:
+            store(grad_x, to, load(grad_x, to, zero) + value)
+            to, columns = to + width(zero), columns - width(zero)
+        while columns > 0:
+            assign(grad_x, to, get(grad_x, to) + value)
+            to, columns = to + wide.dilation, columns - 1
+
+
 @kernel
 def along_window(
     first: int,
@@ -124,27 +148,25 @@ def along_window(
     grad: HostArray,
     grad_x: HostArray,
 ) -> None:
-    """Scatter each window in turn. An item is a volume."""
+    """Scatter the windows over a row in turn, or copy the row above. An item is a volume."""
     deep, tall, wide = axes
-    zero, cells = zeros(lanes), deep.length * tall.length * wide.length
-    at = first * deep.outputs * tall.outputs * wide.outputs
+    zero, pitch = zeros(lanes), wide.length
+    to, end = first * deep.length * tall.length * pitch, stop * deep.length * tall.length * pitch
     for volume in range(first, stop):
-        clear(grad_x, volume * cells, (volume + 1) * cells, zero)
-        for od in range(deep.outputs):
-            d0, slices = taps_on_input(deep, od)
-            for oh in range(tall.outputs):
-                h0, rows = taps_on_input(tall, oh)
-                for ow in range(wide.outputs):
-                    w0, columns = taps_on_input(wide, ow)
-                    share = get(shares[0], od) * get(shares[1], oh) * get(shares[2], ow)
-                    value, at = scalar(grad, at) * share, at + 1
-                    for d in range(d0, d0 + slices * deep.dilation, deep.dilation):
-                        for h in range(h0, h0 + rows * tall.dilation, tall.dilation):
-                            row = volume * cells + (d * tall.length + h) * wide.length + w0
-                            step = len(lanes) if wide.dilation == 1 else 1
-                            for done in range(0, columns, step):
-                                to, count = row + done * wide.dilation, min(step, columns - done)
-                                store(grad_x, to, fetch(grad_x, to, 1, zero) + value, count)
+        for d in range(deep.length):
+            (d0, slices), h0, rows = windows_over(deep, d), -1, 0
+            for h in range(tall.length):
+                above, (h0, rows), row, to = (h0, rows), windows_over(tall, h), to, to + pitch
+                is_alike = above == (h0, rows) and tall.dilation == 1
+                for at in range(row, to, len(lanes)):
+                    start = fetch(grad_x, at - pitch, 1, zero) if is_alike else zero
+                    store(grad_x, at, start, end - at)
+                for od in range(d0, d0 if is_alike else d0 + slices):
+                    for oh in range(h0, h0 + rows):
+                        if has_tap(deep, od, d) and has_tap(tall, oh, h):
+                            at = ((volume * deep.outputs + od) * tall.outputs + oh) * wide.outputs
+                            share = get(shares[0], od) * get(shares[1], oh)
+                            _add_windows(grad, at, wide, share, shares[2], grad_x, row, zero)
 
 
 @kernel
