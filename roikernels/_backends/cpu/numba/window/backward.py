@@ -39,6 +39,16 @@ from roikernels._backends.cpu.numba.window.rows import (
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import WindowAxis
 
+_LEAST_PERIOD = 256  # elements; a load from nearer would wait for several stores
+_MANY_CHANNELS = 32  # which are summed again as quickly as they are copied
+
+
+@inline
+def _repeat(data: HostArray, at: int, stop: int, period: int, end: int, like: Vector) -> None:
+    """Copy from `period` elements earlier. It may overreach up to `end`."""
+    for to in range(at, stop, width(like)):
+        store(data, to, fetch(data, to - period, 1, like), end - to)
+
 
 @inline
 def _run_end(axis: WindowAxis, cell: int, first: int, count: int) -> int:
@@ -74,6 +84,7 @@ def across_channels(
     deep, tall, wide = axes
     zero, channels = zeros(lanes), plan.channels
     whole, pitch = filled(weights.dtype.type(0)), plan.width * channels
+    period = (_LEAST_PERIOD // channels + 1) * channels if channels < _MANY_CHANNELS else pitch
     for item in range(first, stop):
         volume, d, top, bottom, left, right, end = item_of(plan, item)
         (d0, slices), h0, rows = windows_over(deep, d), -1, 0
@@ -81,8 +92,7 @@ def across_channels(
             to = ((volume * plan.depth + d) * plan.height + h) * pitch + left * channels
             above, (h0, rows), w = (h0, rows), windows_over(tall, h), left
             if above == (h0, rows) and tall.dilation == 1:  # an item of several rows has them whole
-                for at in range(to, to + pitch, width(whole)):
-                    store(grad_x, at, fetch(grad_x, at - pitch, 1, whole), end - at)
+                _repeat(grad_x, to, to + pitch, pitch, end, whole)
                 continue
             while w < right:
                 w0, columns = windows_over(wide, w)
@@ -99,6 +109,7 @@ def across_channels(
                 run = min(_run_end(wide, w, w0, columns), right) - w
                 w, last = w + run, to + run * channels
                 newest = get(starts, max(count - 1, 0)) + channels  # which no cell has read yet
+                start, long_run, last = to, last, min(last, to + period)
                 while to < last:
                     total = zero
                     for c in range(0, channels, len(lanes)):
@@ -113,6 +124,8 @@ def across_channels(
                     while to < last and channels <= len(lanes):
                         store(grad_x, to, total, end - to)
                         to += channels
+                _repeat(grad_x, to, long_run, to - start, end, whole)
+                to = long_run
 
 
 @inline

@@ -59,7 +59,7 @@ class Lines(NamedTuple):
     pitch: int
     stages: HostArray  # rows of: how far it falls short of the line's end, its taps, their offsets
     picks: HostArray  # if any, the places that are gathered for the last stage
-    step: int  # 1 or 2 between the last stage's lanes, or 0 if they hold one output's channels
+    step: int  # 1 to 4 between the last stage's lanes, or 0 if they hold one output's channels
     shares_rows: bool  # every window of a block starts before the first one ends
 
 
@@ -151,6 +151,7 @@ def pool(
     counts: PerAxis | None,
     empty: float,
     last_type: Lanes,
+    apart: Lanes,
     x: HostArray,
     out: HostArray,
     saw_negative_zero: HostArray | None,
@@ -158,7 +159,8 @@ def pool(
 ) -> None:
     """If the lanes span outputs, the last of `counts` repeats its values for every channel.
 
-    The lines have the type of `empty`, and the last stage that of `last_type`.
+    The lines have the type of `empty`, and the last stage that of `last_type`. `apart` is as long
+    as any `lines.step` over 1.
     """
     deep, tall, wide = axes
     nothing = seen = filled(empty)
@@ -243,7 +245,7 @@ def pool(
                 if lines.step == 1:
                     whole = _fold(data, line, lines, stage, (0,), last_like, counts)
                 else:
-                    whole = _fold(data, line, lines, stage, (0, 0), last_like, counts)
+                    whole = _fold(data, line, lines, stage, apart, last_like, counts)
                 if counts is None:
                     store(out, row + n, whole, room - n)
                 else:

@@ -218,10 +218,11 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
     table = np.array([stage + [0] * (longest - len(stage)) for stage in stages])
     picks = np.add.outer(np.arange(columns * is_picked) * step * channels, range(channels))
     layout = lines.Lines(pitch, table, picks.ravel(), lane_step, shares_rows)
-    size = (len(stages) + rows) * pitch + 4 * lanes
+    apart = (0,) * max(lane_step, 2)
+    size = (len(stages) + rows) * pitch + (2 + len(apart)) * lanes
     run = prepare(
         lines.pool,
-        (plan, axes, source.in_elements(), layout, counts, empty, lanes_of(last_type, 1)),
+        (plan, axes, source.in_elements(), layout, counts, empty, lanes_of(last_type, 1), apart),
         items=plan.items,
         work=math.prod(source.shape) + outputs * (min(down, 12) + len(spans)) / 4,
         scratch=lambda: (np.zeros(size, empty.dtype),),  # stray denormals would slow spare lanes
@@ -253,7 +254,7 @@ def _second_pass(wide: WindowAxis, channels: int, lanes: int) -> tuple[int, bool
     """The `step` of `Lines`, and whether outputs are picked from windows at every column."""
     if not wide.kernel or channels >= lanes:
         return 0, False
-    if wide.stride == 1 or wide.stride * channels == 2:
+    if wide.stride == 1 or (channels == 1 and wide.stride <= (4 if lanes <= 16 else 2)):
         return wide.stride, False
     is_picked = channels <= 8 and wide.stride * channels <= 2 * lanes and wide.outputs >= 4
     return int(is_picked), is_picked
