@@ -32,9 +32,9 @@ class HostBoxes(NamedTuple):
     level: HostArray | None  # (K,) int64; None when there is one map
 
 
+WindowStep = Callable[[Any, Any, Any], object]  # takes only the arrays of a window call
 # Takes float64 rows, their images unless those are the first column, the geometry, the maps'
 # shapes, `real` and `quiet`. Gives None for boxes that may need an error or a warning.
-WindowStep = Callable[[Any, Any, Any], object]  # takes only the arrays of a window call
 BoxTest = Callable[
     [HostArray, HostArray | None, RoiGeometry, tuple[Shape, ...], DType, bool], HostBoxes | None
 ]

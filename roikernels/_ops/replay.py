@@ -89,6 +89,11 @@ def host_history(x: Any, *facts: Any) -> _HostHistory | None:
     return _host_history(backend, x.shape, x.strides, x.dtype, *facts)
 
 
+def layout_of_new(like: Any) -> tuple[Any, ...]:
+    """What `np.ndarray` takes to make another such result."""
+    return like.shape, like.dtype, None, 0, like.strides
+
+
 @lru_cache(maxsize=2048)
 def _sightings(*shapes: Any) -> Iterator[int]:
     """Counts the calls whose first arguments have these shapes."""

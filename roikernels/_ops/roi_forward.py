@@ -14,7 +14,7 @@ from roikernels._inputs.box_forms import Regions
 from roikernels._inputs.boxes import joined_rows
 from roikernels._ops.backends import cpu
 from roikernels._ops.record import Operator
-from roikernels._ops.replay import host_history
+from roikernels._ops.replay import host_history, layout_of_new
 from roikernels._ops.roi_call import RoiCall
 
 _PLAIN_TYPES = {np.dtype(code) for code in "efdbBhHiIlLqQ"}
@@ -56,7 +56,7 @@ def pool(
 
 def _copy(array: HostArray) -> HostArray:
     """With the same strides, even along an axis of one element."""
-    copy = np.ndarray(array.shape, array.dtype, None, 0, array.strides)
+    copy: HostArray = np.ndarray(*layout_of_new(array))
     copy[...] = array
     return copy
 
@@ -82,7 +82,7 @@ def _repeater(
 ) -> Callable[[HostArray, list[HostArray]], Any]:
     """The tape goes on writing the extras of `results`."""
     output, *extras = results if operator.extras else [results]
-    layout = output.shape, output.dtype, None, 0, output.strides
+    layout = layout_of_new(output)
     idle, front = [play], channel_axis == -1 and channels_to_front(4)
 
     def repeat(x: HostArray, parts: list[HostArray]) -> Any:

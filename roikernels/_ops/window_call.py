@@ -27,7 +27,7 @@ from roikernels._inputs.features import (
 from roikernels._inputs.windows import Adaptive, Sliding, bad_indices
 from roikernels._ops.call import Call
 from roikernels._ops.record import Operator
-from roikernels._ops.replay import host_history
+from roikernels._ops.replay import host_history, layout_of_new
 
 Sizes = int | Sequence[int]
 Given = tuple[Any, ...] | Sliding | Adaptive
@@ -63,7 +63,7 @@ class WindowCall(Call):
 
     def repeater(self, step: WindowStep, result: Any, indices: Any) -> Callable[[HostArray], Any]:
         """The same forward call on another such host array, with nothing left to check."""
-        layout, other = _layout_of_new(result), indices is not None and _layout_of_new(indices)
+        layout, other = layout_of_new(result), indices is not None and layout_of_new(indices)
         front = self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(x: HostArray) -> Any:
@@ -94,7 +94,7 @@ class WindowCall(Call):
 
     def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
         """As `repeater`, for another such gradient and any indices."""
-        step, layout = self.backward_step(), _layout_of_new(result)
+        step, layout = self.backward_step(), layout_of_new(result)
         front = self.channel_axis == -1 and channels_to_front(result.ndim)
 
         def repeat(grad: HostArray, indices: Any) -> HostArray:
@@ -109,18 +109,12 @@ class WindowCall(Call):
         return repeat
 
 
-def _layout_of_new(like: HostArray) -> tuple[Any, ...]:
-    return like.shape, like.dtype, None, 0, like.strides
-
-
 def _history(array: Any, operator: Operator, given: Given, *facts: Any) -> Any:
     """Of the calls on host arrays that are alike, if equal options are sure to mean the same."""
     if type(array) is not np.ndarray:
         return None
-    if type(given) is tuple:
-        facts += given
-        return host_history(array, operator, *facts) if options.are_exact(facts) else None
-    return host_history(array, operator, given, *facts) if options.are_exact(facts) else None
+    described, facts = ((), facts + given) if type(given) is tuple else ((given,), facts)
+    return host_history(array, operator, *described, *facts) if options.are_exact(facts) else None
 
 
 def _layout(value: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, Generic, TypeVar
 
@@ -85,9 +86,11 @@ class CpuBackend:
         out: HostArray,
         indices: HostArray | None,
         channels_last: bool,
-    ) -> WindowStep | None:
+    ) -> WindowStep:
         step = self.engines.window.forward(window, _comparable(x), out, indices, channels_last)
-        return None if x.dtype == BOOL else step
+        if step and x.dtype != BOOL:
+            return step
+        return partial(self.window_forward, window, channels_last=channels_last)
 
     def window_backward(
         self,

@@ -18,6 +18,7 @@ from roikernels._backends.cpu.numba.simd.memory import (
     scalar,
     store,
 )
+from roikernels._backends.cpu.numba.simd.runs import clear
 from roikernels._backends.cpu.numba.simd.vectors import (
     Lanes,
     Vector,
@@ -170,11 +171,11 @@ def along_window(
             (d0, slices), h0, rows = windows_over(deep, d), -1, 0
             for h in range(tall.length):
                 above, (h0, rows), row, to = (h0, rows), windows_over(tall, h), to, to + pitch
-                is_alike = above == (h0, rows) and tall.dilation == 1
-                for at in range(row, to, len(lanes)):
-                    start = fetch(grad_x, at - pitch, 1, zero) if is_alike else zero
-                    store(grad_x, at, start, end - at)
-                for od in range(d0, d0 if is_alike else d0 + slices):
+                if above == (h0, rows) and tall.dilation == 1:
+                    _repeat(grad_x, row, to, pitch, end, zero)
+                    continue
+                clear(grad_x, row, to, zero)
+                for od in range(d0, d0 + slices):
                     for oh in range(h0, h0 + rows):
                         if has_tap(deep, od, d) and has_tap(tall, oh, h):
                             at = ((volume * deep.outputs + od) * tall.outputs + oh) * wide.outputs

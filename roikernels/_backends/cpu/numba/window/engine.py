@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._backends.cpu.numba.copying.engine import (
-    copy,
-)
+from roikernels._backends.cpu.numba.copying.engine import copy
 from roikernels._backends.cpu.numba.prepared import prepare
 from roikernels._backends.cpu.numba.simd.memory import compared_type, flat
 from roikernels._backends.cpu.numba.simd.runs import lanes_for

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from roikernels._backends.cpu.numba.jit import inline, kernel, plain
-from roikernels._backends.cpu.numba.simd.memory import assign, flat, get, scalar
+from roikernels._backends.cpu.numba.simd.memory import LINE, assign, flat, get, scalar
 from roikernels._backends.cpu.numba.simd.runs import clear
 from roikernels._backends.cpu.numba.simd.vectors import Lanes, lanes_of, unroll_loops, zeros
 from roikernels._backends.cpu.threads import run_shared, threads_for
 from roikernels._core.device import DType, HostArray
 from roikernels._core.types import UINT8, sum_type
 
-_LINE = 16  # channels, of which threads share none
 _FEW_OUTPUTS = 12  # cells for each output, from which three passes over those beat two over these
 _CLEARED_TOGETHER = 2**10  # elements of small volumes
 
@@ -53,7 +52,7 @@ def _scatter(
             for at in range(base, end, channels):
                 clear(grad_x, at + low, at + high, zero)
             cleared = end
-        elif cleared < end and (channels <= _LINE or size < _CLEARED_TOGETHER):
+        elif cleared < end and (channels <= LINE or size < _CLEARED_TOGETHER):
             cleared, earlier = min(max(end, cleared + _CLEARED_TOGETHER), stop * size), cleared
             clear(grad_x, earlier, cleared, zero)
         if channels == 1:
@@ -140,8 +139,8 @@ def scatter(
             scratch=lambda: (np.empty(cells * channels, dtype),),
         )
     else:
-        blocks = -(-threads_for(work) // volumes) if channels > _LINE else 1
-        block = min(-(-channels // (_LINE * blocks)) * _LINE, channels)
+        blocks = -(-threads_for(work) // volumes) if channels > LINE else 1
+        block = min(-(-channels // (LINE * blocks)) * LINE, channels)
         sizes = outputs, cells, channels, block
         run_shared(_scatter, volumes * -(-channels // block), work, *arrays, sizes, lanes, is_bad)
     if is_bad[0]:
