@@ -3,15 +3,18 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roikernels._core.symbols import NotRecordable, Symbol
+
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
-# Runs a script on its inputs' addresses, a list that it may extend, and returns the results.
-Player = Callable[[list[int]], list[Any]]
+# Values for a kernel's parameters, by name. A tuple sets a whole struct or array, with zeros after
+# its last item, and a dict some fields of a struct.
+Fields = dict[str, Any]
 
 
 class Kernel(NamedTuple):
@@ -31,6 +34,10 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
 
 
+Launches = list[tuple[Launch, ctypes.Structure]]
+Launcher = Callable[..., None]  # takes the blocks and the shared bytes of each launch, as a pair
+
+
 class Runtime(ABC):
     """One device of one framework: its allocator and its current stream."""
 
@@ -48,6 +55,9 @@ class Runtime(ABC):
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
+    def launch_with(self, launch: Launch, template: ctypes.Structure, fields: Fields) -> None:
+        self.launch(launch, filled(template, fields))
+
     def first_rows(self, array: "DeviceArray", count: "DeviceArray") -> Any:
         """Wait for the one number in `count`, and give the caller that many rows of a result.
 
@@ -56,20 +66,40 @@ class Runtime(ABC):
         rows = array.owner
         return rows if isinstance(rows, DeviceArray) else rows[: count.owner.item()]
 
-    def player(self, script: "Script") -> Player:
-        """Do beforehand all that can be done to run `script`, if this runtime runs kernels."""
-        raise NotImplementedError
+    # A compiled call uses the rest, for which a framework may have quicker ways.
+
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Any, int]:
+        """As `empty`, for `size` bytes. Returns the framework's array and its address."""
+        array = self.empty(shape, dtype, strides)
+        return array.owner, array.pointer
+
+    def reserve(self, size: int) -> tuple[Any, int]:
+        """As `allocate`, for memory that no caller sees."""
+        return self.allocate(size, (size,), np.dtype(np.uint8), (1,))
+
+    def launcher(self, launches: Launches) -> Launcher:
+        """Do beforehand all that can be done to queue some kernels, whose parameters may change."""
+
+        def launch_all(*shapes: tuple[int, int]) -> None:
+            for (launch, parameters), (blocks, shared) in zip(launches, shapes, strict=True):
+                self.launch(launch._replace(grid=(blocks, 1, 1), shared_bytes=shared), parameters)
+
+        return launch_all
 
 
-class Script(NamedTuple):
-    """What one call allocates and launches. Its arrays are the inputs, results and a workspace."""
+def filled(template: ctypes.Structure, fields: Fields) -> ctypes.Structure:
+    """A copy of a kernel's parameters, with some fields set."""
+    parameters = type(template).from_buffer_copy(template)
+    _fill(parameters, fields)
+    return parameters
 
-    input_count: int
-    results: list[tuple[Shape, DType, Shape]]
-    workspace_bytes: int
-    launches: list[tuple[Launch, ctypes.Structure]]
-    # Some parameters as 64-bit words, the word to fill, the number of an array, and bytes into it.
-    pointers: list[tuple[memoryview, int, int, int]]
+
+def _fill(parameters: Any, fields: Fields) -> None:
+    for name, value in fields.items():
+        if type(value) is dict:
+            _fill(getattr(parameters, name), value)
+        else:
+            setattr(parameters, name, value)
 
 
 class DeviceArray:
@@ -91,6 +121,18 @@ class DeviceArray:
         shape = tuple([self.shape[axis] for axis in axes])
         strides = tuple([self.strides[axis] for axis in axes])
         return DeviceArray(self.pointer, shape, strides, self.dtype, self.runtime, self.owner)
+
+
+class HostStandIn:
+    """An array in host memory while a call is traced. Only an `opaque` function gets its values."""
+
+    __slots__ = ("dtype", "shape", "symbol")
+
+    def __init__(self, shape: Shape, dtype: DType, symbol: Symbol) -> None:
+        self.shape, self.dtype, self.symbol = shape, dtype, symbol
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotRecordable
 
 
 HostArray = NDArray[Any]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._core.device import Array, DeviceArray, Runtime
+from roikernels._core.device import Array, DeviceArray, HostStandIn, Runtime
+from roikernels._core.symbols import Stage, opaque
 from roikernels._core.types import is_feature_type, is_real
 from roikernels._inputs import limits
 from roikernels._inputs.dlpack import read_foreign
@@ -21,7 +22,7 @@ def is_cupy(kind: Any) -> bool:
 
 @cache
 def _reader(kind: Any) -> Callable[[Any, str], Array]:
-    if issubclass(kind, DeviceArray):
+    if issubclass(kind, (DeviceArray, HostStandIn)):
         return lambda value, name: value
     if issubclass(kind, np.ndarray):
         return _read_subclass if kind is not np.ndarray else lambda value, name: value
@@ -67,13 +68,16 @@ def _check_listed(value: Any, name: str) -> None:
         raise ValueError(f"{name} must have a few numbers per box, got lists of shape {shape}")
 
 
+_listed_array = opaque(Stage.GIVEN)(np.array)
+
+
 def read_array(value: Any, name: str) -> Array:
     """Read an array that may be on another device than the features. Lists and tables count."""
     kind: Any = type(value)
     if isinstance(value, (list, tuple, range)):
         _check_listed(value, name)
         try:
-            value = np.array(value)
+            value = _listed_array(value)
         except ValueError as error:
             raise ValueError(f"{name} must have rows of one length: {error}") from None
         except getattr(sys.modules.get("jax.errors"), "TracerArrayConversionError", ()):

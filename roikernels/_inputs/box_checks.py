@@ -7,6 +7,7 @@ import numpy as np
 
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import BoxKind
+from roikernels._core.symbols import recording
 from roikernels._inputs import limits
 from roikernels._inputs.options import shown
 
@@ -69,7 +70,11 @@ def scaled_in_range(
 
 
 def look_right(
-    kind: BoxKind, rows: HostArray, scales: tuple[float, ...], shapes: tuple[Shape, ...]
+    kind: BoxKind,
+    rows: HostArray,
+    scales: tuple[float, ...],
+    shapes: tuple[Shape, ...],
+    quiet: bool,
 ) -> bool:
     """A quick test, passed only by boxes that give no error or warning on any level.
 
@@ -80,6 +85,8 @@ def look_right(
     largest = max(rows.item(rows.argmax()), -rows.item(rows.argmin()))  # both find any NaN
     if not largest * max(scales) < limits.COORDINATE / 2:
         return False
+    if quiet:
+        return True
     x, y = rows.item(0, -kind.numbers), rows.item(0, 1 - kind.numbers)
     for scale, (_, _, height, width) in zip(scales, shapes, strict=True):
         if not (-0.5 < x * scale < width * 0.999 and -0.5 < y * scale < height * 0.999):
@@ -112,8 +119,10 @@ def warn_of_slips(
 
 def _warn(message: str) -> None:
     """Warn at the caller's own line, however deep the call."""
+    if recording.get():  # the call that is traced has been made already
+        return
     frame, depth = sys._getframe(), 1
-    libraries = ("roikernels.", "torch.")
+    libraries = ("roikernels.", "torch.", "numpy.")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(libraries):
         frame, depth = frame.f_back, depth + 1
     warnings.warn(message, BoxWarning, stacklevel=depth)

@@ -6,12 +6,22 @@ from typing import Any
 import numpy as np
 
 from roikernels._core.backend import DeviceBoxes, HostBoxes
-from roikernels._core.device import Array, DeviceArray, DType, HostArray, Runtime, Shape
+from roikernels._core.device import (
+    DeviceArray,
+    DType,
+    HostArray,
+    HostStandIn,
+    Runtime,
+    Shape,
+)
 from roikernels._core.geometry import RoiGeometry
-from roikernels._core.types import FLOAT64
+from roikernels._core.symbols import Stage, opaque
+from roikernels._core.types import FLOAT64, quietly
 from roikernels._geometry.levels import choose_levels
 from roikernels._inputs import box_checks, limits
 from roikernels._inputs.box_forms import BoxForm
+
+_CHOSEN_ON_GPU = "levels that the host cannot read"
 
 
 def read_rows(form: BoxForm, images: int, name: str = "boxes") -> tuple[HostArray, Any] | None:
@@ -35,57 +45,80 @@ def read_boxes(
     quiet: bool,
 ) -> HostBoxes | DeviceBoxes:
     """Check whatever is in host memory. If the features are on a GPU, it joins them there."""
-    if np.ndarray not in map(type, (*form.parts, *form[4:])):
-        return DeviceBoxes(form.parts, form.has_image_column, *form[4:])  # type: ignore[arg-type]
-    # Casts of NaN and of huge values are about to be reported as errors.
-    with np.errstate(all="ignore"):
-        kind, level, images = geometry.boxes, form.levels, shapes[0][0]
-        image = _images(form, images, kind.name)
-        if isinstance(level, np.ndarray):
-            level = box_checks.whole_numbers(level, "levels", "the level", len(shapes))
-            level = level if len(shapes) > 1 else None
-        hosted = [part for part in form.parts if isinstance(part, np.ndarray)]
-        if len(hosted) < len(form.parts):
-            parts = [_checked_part(form, i, geometry, real) for i in range(len(form.parts))]
-            return _on_device(runtime, parts, form.has_image_column, image, form, level)
-
-        rows = joined_rows(hosted, real)
-        coordinates = rows[:, -kind.numbers :]
-        if isinstance(level, DeviceArray):
-            box_checks.scaled_in_range(
-                kind, coordinates, real.type(min(geometry.scales)), kind.name
-            )
-        elif not (runtime and box_checks.look_right(kind, rows, geometry.scales, shapes)):
-            coordinates, scales = np.ascontiguousarray(coordinates), np.array(geometry.scales, real)
-            if level is None and len(shapes) > 1:
-                level = choose_levels(coordinates, scales, geometry.least_coarse_side())
-            scale = scales if level is None else scales[level, None]
-            scaled = box_checks.scaled_in_range(kind, coordinates, scale, kind.name)
-            if form.total and not quiet:
-                box_checks.warn_of_slips(kind, coordinates, scaled, shapes, level)
-            if runtime is None:
-                assert isinstance(image, np.ndarray)
-                return HostBoxes(coordinates, image, level)
-    # An upload costs as much as the checks, so one is spared. `real` holds these images exactly.
-    rows_tell_image = images == 1 or (form.has_image_column and images <= limits.COORDINATE)
-    if rows_tell_image and isinstance(image, np.ndarray):
-        return _on_device(runtime, [rows], form.has_image_column, None, form, level)
-    return _on_device(runtime, [np.ascontiguousarray(coordinates)], False, image, form, level)
+    if runtime is None:
+        return _for_cpu(form, geometry, shapes, real, quiet)
+    images = shapes[0][0]
+    given: Any = form[4:]
+    image, counts, level = given
+    if _is_hosted(image):
+        image = runtime.upload(_whole_numbers(image, "image_index", "the image", images))
+    if _is_hosted(counts):
+        counts = runtime.upload(_box_counts(counts, form.total))
+    if _is_hosted(level):
+        level = _whole_numbers(level, "levels", "the level", len(shapes))
+        level = level if len(shapes) > 1 else None
+    parts: list[Any] = form.parts
+    if all(map(_is_hosted, parts)):
+        # They go up in one piece, and in a type that holds any image's number.
+        exact = real if images <= limits.COORDINATE else FLOAT64
+        chosen = _CHOSEN_ON_GPU if isinstance(level, DeviceArray) else level
+        given = parts, form.has_image_column, chosen, geometry, shapes, exact, quiet
+        parts = _pieces(runtime.upload(_checked_rows(*given)), parts)
+    else:
+        parts = [
+            runtime.upload(_checked_part(part, n, geometry, real)) if _is_hosted(part) else part
+            for n, part in enumerate(parts)
+        ]
+    level = runtime.upload(level) if _is_hosted(level) else level
+    return DeviceBoxes(parts, form.has_image_column, image, counts, level)
 
 
-def _images(form: BoxForm, images: int, name: str) -> Array | None:
-    """Each box's image, or None if only the GPU can tell."""
-    if isinstance(form.image_index, np.ndarray):
-        return box_checks.whole_numbers(form.image_index, "image_index", "the image", images)
-    if isinstance(form.boxes_per_image, np.ndarray):
-        return np.arange(images).repeat(box_checks.box_counts(form.boxes_per_image, form.total))
-    if form.image_index is not None or form.boxes_per_image is not None:
-        return form.image_index
+def _is_hosted(array: Any) -> bool:
+    return isinstance(array, (np.ndarray, HostStandIn))
+
+
+# Casts of NaN and of huge values are about to be reported as errors, so all checks run `quietly`.
+@quietly
+def _for_cpu(
+    form: BoxForm, geometry: RoiGeometry, shapes: tuple[Shape, ...], real: DType, quiet: bool
+) -> HostBoxes:
+    parts: list[Any] = form.parts
+    level: Any = form.levels
+    image = _images(form, shapes[0][0], geometry.boxes.name)
+    if level is not None:
+        level = box_checks.whole_numbers(level, "levels", "the level", len(shapes))
+        level = level if len(shapes) > 1 else None
+    coordinates = np.ascontiguousarray(joined_rows(parts, real)[:, -geometry.boxes.numbers :])
+    return HostBoxes(coordinates, image, _inspect(coordinates, level, geometry, shapes, quiet))
+
+
+def _inspect(
+    coordinates: HostArray,
+    level: HostArray | None,
+    geometry: RoiGeometry,
+    shapes: tuple[Shape, ...],
+    quiet: bool,
+) -> HostArray | None:
+    """Refuse unusable boxes and warn of odd ones. Returns their levels, if there are several."""
+    kind, scales = geometry.boxes, np.array(geometry.scales, coordinates.dtype)
+    if level is None and len(shapes) > 1:
+        level = choose_levels(coordinates, scales, geometry.least_coarse_side())
+    scale = scales if level is None else scales[level, None]
+    scaled = box_checks.scaled_in_range(kind, coordinates, scale, kind.name)
+    if len(coordinates) and not quiet:
+        box_checks.warn_of_slips(kind, coordinates, scaled, shapes, level)
+    return level
+
+
+def _images(form: BoxForm, images: int, name: str) -> HostArray:
+    """Each box's image, when all is in host memory."""
+    given: Any = form
+    if form.image_index is not None:
+        return box_checks.whole_numbers(given.image_index, "image_index", "the image", images)
+    if form.boxes_per_image is not None:
+        return np.arange(images).repeat(box_checks.box_counts(given.boxes_per_image, form.total))
     if form.has_image_column:
-        first = form.parts[0]
-        if len(form.parts) > 1 or isinstance(first, DeviceArray):
-            return None
-        return box_checks.whole_numbers(first[:, 0], name, "the image index", images)
+        return box_checks.whole_numbers(given.parts[0][:, 0], name, "the image index", images)
     if form.is_per_image:
         return np.arange(images).repeat([part.shape[0] for part in form.parts])
     return np.zeros(form.total, np.int64)
@@ -101,35 +134,51 @@ def joined_rows(parts: list[HostArray], real: DType) -> HostArray:
     return rows if rows.ndim == 2 else rows.reshape(-1, prod(rows.shape[1:]))
 
 
-def _checked_part(form: BoxForm, number: int, geometry: RoiGeometry, real: DType) -> Array:
-    part, kind = form.parts[number], geometry.boxes
-    if isinstance(part, DeviceArray):
-        return part
-    coordinates, scale = (
-        joined_rows([part], real)[:, -kind.numbers :],
-        real.type(min(geometry.scales)),
-    )
-    box_checks.scaled_in_range(kind, coordinates, scale, f"{kind.name}[{number}]")
+_whole_numbers = opaque(Stage.CHECKED)(quietly(box_checks.whole_numbers))
+_box_counts = opaque(Stage.CHECKED)(quietly(box_checks.box_counts))
+
+
+@opaque(Stage.CHECKED)
+@quietly
+def _checked_rows(
+    parts: list[HostArray],
+    has_image_column: bool,
+    level: Any,
+    geometry: RoiGeometry,
+    shapes: tuple[Shape, ...],
+    real: DType,
+    quiet: bool,
+) -> HostArray:
+    kind, rows = geometry.boxes, joined_rows(parts, real)
+    if has_image_column:
+        box_checks.whole_numbers(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
+    if level is _CHOSEN_ON_GPU:
+        _check_range(rows, geometry, kind.name)
+    elif not box_checks.look_right(kind, rows, geometry.scales, shapes, quiet):
+        _inspect(np.ascontiguousarray(rows[:, -kind.numbers :]), level, geometry, shapes, quiet)
+    return rows
+
+
+@opaque(Stage.CHECKED)
+@quietly
+def _checked_part(part: HostArray, number: int, geometry: RoiGeometry, real: DType) -> HostArray:
+    _check_range(joined_rows([part], real), geometry, f"{geometry.boxes.name}[{number}]")
     return part.astype(np.float64, order="C")
 
 
-def _on_device(
-    runtime: Runtime | None,
-    parts: list[Array],
-    has_image_column: bool,
-    image: Array | None,
-    form: BoxForm,
-    level: Array | None,
-) -> DeviceBoxes:
-    def upload(array: Array) -> DeviceArray:
-        assert runtime is not None  # something is on the GPU, so the features are
-        return runtime.upload(array) if isinstance(array, np.ndarray) else array
+def _check_range(rows: HostArray, geometry: RoiGeometry, name: str) -> None:
+    """Refuse what is unusable on every level."""
+    kind, scale = geometry.boxes, rows.dtype.type(min(geometry.scales))
+    box_checks.scaled_in_range(kind, rows[:, -kind.numbers :], scale, name)
 
-    counts = form.boxes_per_image
-    return DeviceBoxes(
-        [upload(part) for part in parts],
-        has_image_column,
-        None if image is None else upload(image),
-        counts if isinstance(counts, DeviceArray) else None,
-        None if level is None else upload(level),
-    )
+
+def _pieces(rows: DeviceArray, parts: list[Any]) -> list[DeviceArray]:
+    """The views of the joined rows that hold each part."""
+    pieces, pointer, step = [], rows.pointer, rows.dtype.itemsize
+    # From the parts' own shapes, so that a compiled call has no guard left once it has warned.
+    columns = prod(parts[0].shape[1:])
+    for part in parts:
+        shape, strides = (part.shape[0], columns), (columns * step, step)
+        pieces.append(DeviceArray(pointer, shape, strides, rows.dtype, rows.runtime, rows.owner))
+        pointer += shape[0] * strides[0]
+    return pieces

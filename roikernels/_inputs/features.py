@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from roikernels._core.device import Array, DType, Shape
 from roikernels._core.layout import as_given, channels_to_front, has_channels_last
+from roikernels._core.symbols import largest
 from roikernels._inputs import arrays, limits, options
 
 MAP_RANKS, WINDOW_RANKS = (4,), (3, 4, 5)
@@ -58,14 +59,14 @@ def _check_shape(shape: Shape, name: str, channel_axis: int, ranks: Shape) -> No
     sides = shape[1:-1] if channel_axis == -1 else shape[2:]
     if 0 in sides:
         raise ValueError(f"{name} must have no empty spatial axis, got shape {shape}")
-    if ranks == MAP_RANKS and max(sides) > limits.COORDINATE:
+    if ranks == MAP_RANKS and largest(*sides) > limits.COORDINATE:
         raise ValueError(f"{name} must have at most 2**24 pixels a side, got shape {shape}")
 
 
 def read_features(value: Any, name: str, channel_axis: int, ranks: Shape) -> Array:
     array = arrays.read_data(value, name)
     shape = array.shape
-    if len(shape) not in ranks or 0 in shape or max(shape) > limits.COORDINATE:
+    if len(shape) not in ranks or 0 in shape or largest(*shape) > limits.COORDINATE:
         _check_shape(shape, name, channel_axis, ranks)
     return array.transpose(channels_to_front(len(shape))) if channel_axis == -1 else array
 
@@ -79,7 +80,7 @@ def read_features_or_shape(
     if isinstance(value, Outline):
         return value
     check_rank(value, name, channel_axis, ranks)
-    shape = tuple([options.integer(n, f"the shape of {name}", 0, 2**62) for n in value])
+    shape = tuple([options.extent(n, f"the shape of {name}") for n in value])
     _check_shape(shape, name, channel_axis, ranks)
     if channel_axis == -1:
         shape = (shape[0], shape[-1], *shape[1:-1])

@@ -9,11 +9,13 @@ from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 from roikernels._core.geometry import Size
+from roikernels._core.symbols import Symbol
 from roikernels._inputs import limits
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LONGEST_ARRAY = 1024  # no option has more numbers, so a longer array is refused unread
+_LONGEST_AXIS = 2**62
 _HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory
 
 
@@ -91,6 +93,12 @@ def integer(value: Any, name: str, least: float, most: float) -> int:
         bounds = f"at most {most}" if value > most else f"at least {least}"
         raise ValueError(f"{name} must be {bounds}, got {shown(value)}")
     return int(value)
+
+
+def extent(value: Any, name: str) -> int:
+    """The length of an axis. Unlike an option, it may differ from that of a traced call."""
+    is_free = type(value) is Symbol and 0 <= value <= _LONGEST_AXIS
+    return value if is_free else integer(value, name, 0, _LONGEST_AXIS)
 
 
 def per_axis(value: Any, name: str, rank: int, least: int, most: float) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from roikernels._core.device import Array, DeviceArray, DType, Runtime, Shape
 from roikernels._core.layout import byte_range, is_dense_in_some_order
+from roikernels._core.symbols import largest, smallest
 from roikernels._inputs import arrays
 
 
@@ -34,7 +35,7 @@ def read_out(
 def _overlap(out: Array, other: Array | None) -> bool:
     if isinstance(out, DeviceArray) and isinstance(other, DeviceArray):
         (start, end), (other_start, other_end) = _span(out), _span(other)
-        return max(start, other_start) < min(end, other_end)
+        return largest(start, other_start) < smallest(end, other_end)
     owner = arrays.native(out)
     both_on_host = isinstance(owner, np.ndarray) and isinstance(other, np.ndarray)
     return both_on_host and np.shares_memory(owner, other)

@@ -1,6 +1,5 @@
 """The arguments of deformable attention."""
 
-from functools import lru_cache
 from typing import Any
 
 from roikernels._core.device import Array, DeviceArray, Runtime, Shape
@@ -37,7 +36,6 @@ def read_shapes(value: Any) -> tuple[Size, ...] | DeviceArray:
     return tuple([(int(height), int(width)) for height, width in rows])
 
 
-@lru_cache(maxsize=64)
 def _check_sizes(shapes: tuple[Size, ...], pixels: int) -> None:
     if not all(1 <= n <= limits.COORDINATE for row in shapes for n in row):
         raise ValueError(f"shapes must be from 1 to 2**24 a side, got {options.shown(shapes)}")
@@ -72,7 +70,8 @@ def check_value_shape(shape: Shape) -> None:
         raise ValueError(f"value must have the axes (N, S, M, D), got shape {shape}{hint}")
     images, pixels, heads, channels = shape
     if (
-        max(pixels, images * heads * channels) > limits.POINTS
+        pixels > limits.POINTS
+        or images * heads * channels > limits.POINTS
         or heads * channels > limits.COORDINATE
     ):
         raise ValueError(

@@ -181,7 +181,7 @@ def _backward(
         raise TypeError(f"value must be an array, not its shape: wrt={wrt!r} needs its values")
     else:
         anchor = arrays.read_data(grad_output, "grad_output")
-        shape = tuple([options.integer(n, "the shape of value", 0, 2**62) for n in value])
+        shape = tuple([options.extent(n, "the shape of value") for n in value])
     call = _AttentionCall(anchor, shape, shapes, locations, weights, counts)
     grad = call.read(grad_output, "grad_output")
     if grad.shape != call.shape:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
@@ -105,7 +105,6 @@ def _default_name() -> str:
     return "numba" if find_spec("numba") else "numpy"
 
 
-@lru_cache(maxsize=64)
 def cuda(runtime: Runtime) -> Backend[Any]:
     if isinstance(runtime, Outlines):
         return cast(Backend[Any], runtime)

@@ -1,7 +1,6 @@
 """Tensors as the operators see them: NumPy views on the CPU, pointers on a GPU."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 from math import prod
 from typing import Any
@@ -10,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roikernels._backends.cuda.runtime.cupy_runtime import launch_on_stream, launcher_on_stream
+from roikernels._backends.cuda.runtime.cupy_runtime import launcher_on_stream
 from roikernels._core.device import (
     Array,
     DeviceArray,
     DType,
     HostArray,
     Launch,
-    Player,
+    Launcher,
+    Launches,
     Runtime,
-    Script,
     Shape,
 )
 from roikernels._core.types import UINT8
@@ -57,8 +56,19 @@ class TorchRuntime(Runtime):
         self.place = torch.device("cuda", device)
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
-        tensor = self._allocator(shape, dtype, strides)()
-        return DeviceArray(tensor.data_ptr(), shape, strides, dtype, self, tensor)
+        tensor, pointer = self.allocate(prod(shape) * dtype.itemsize, shape, dtype, strides)
+        return DeviceArray(pointer, shape, strides, dtype, self, tensor)
+
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Tensor, int]:
+        kind, itemsize = torch_type(dtype), dtype.itemsize
+        steps = [stride // itemsize for stride in strides]
+        if torch.are_deterministic_algorithms_enabled():
+            # In that mode `empty_strided` would launch a kernel to fill what ours are to write.
+            storage = _Storage(size, device=self.place)
+            tensor = torch.empty(0, dtype=kind, device=self.place).set_(storage, 0, shape, steps)
+        else:
+            tensor = torch.empty_strided(shape, steps, dtype=kind, device=self.place)
+        return tensor, tensor.data_ptr()
 
     def upload(self, host: HostArray) -> DeviceArray:
         with torch.cuda.device(self.device):
@@ -79,40 +89,11 @@ class TorchRuntime(Runtime):
         return DeviceArray(memory.pointer, host.shape, host.strides, host.dtype, self, memory.owner)
 
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
-        launch_on_stream(launch, parameters, self.device, self._stream())
+        self.launcher([(launch, parameters)])((launch.grid[0], launch.shared_bytes))
 
-    def player(self, script: Script) -> Player:
-        launch_all = launcher_on_stream(script, self.device)
-        layouts = list(script.results)
-        result_count = len(layouts)
-        if script.workspace_bytes:
-            layouts.append(((script.workspace_bytes,), UINT8, (1,)))
-        allocators = [self._allocator(*layout) for layout in layouts]
-
-        def play(addresses: list[int]) -> list[Any]:
-            tensors = [allocate() for allocate in allocators]
-            addresses += map(Tensor.data_ptr, tensors)
-            launch_all(addresses, self._stream())
-            return tensors[:result_count]
-
-        return play
-
-    def _allocator(self, shape: Shape, dtype: DType, strides: Shape) -> Callable[[], Tensor]:
-        steps = [stride // dtype.itemsize for stride in strides]
-        kind = torch_type(dtype)
-
-        def allocate() -> Tensor:
-            if not torch.are_deterministic_algorithms_enabled():
-                return torch.empty_strided(shape, steps, dtype=kind, device=self.place)
-            # In that mode it would launch a kernel to fill what ours are about to write.
-            storage = _Storage(prod(shape) * dtype.itemsize, device=self.place)
-            return torch.empty(0, dtype=kind, device=self.place).set_(storage, 0, shape, steps)
-
-        return allocate
-
-    def _stream(self) -> int:
+    def launcher(self, launches: Launches) -> Launcher:
         # The public current_stream() builds an object, which costs as much as a launch.
-        return torch._C._cuda_getCurrentRawStream(self.device)
+        return launcher_on_stream(launches, self.device, torch._C._cuda_getCurrentRawStream)
 
 
 _runtime = cache(TorchRuntime)

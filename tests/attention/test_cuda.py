@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
+from roikernels._ops.replay import forget_calls
 from tests.attention.cases import example
 from tests.attention.kernels import attention
 from tests.backends import BACKENDS, require_emulator
@@ -38,12 +39,13 @@ def test_the_order_of_blocks_and_lanes_changes_no_bit():
 @pytest.mark.slow
 def test_a_repeated_call_is_played_back_on_new_arrays():
     require_emulator()
+    forget_calls()
     with emulate_cuda():
         for seed in range(4):
             case = example(seed=seed)
-            with patch.object(RUNTIME, "player", wraps=RUNTIME.player) as player:
+            with patch.object(RUNTIME, "launcher", wraps=RUNTIME.launcher) as launcher:
                 got = case.map(on_device).results(EMULATOR)
-            assert player.call_count == 2 * (seed == 2)
+            assert launcher.call_count == 2 * (seed == 2)
             assert_same_bits(got, case.results(EMULATOR))
 
 

@@ -16,9 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from roikernels._backends.cuda.copying.engine import plan_copy
 from roikernels._backends.cuda.runtime import cupy_runtime
-from roikernels._backends.cuda.runtime.launching import divisor
 from roikernels._core.layout import dense_strides
 from roikernels._ops.replay import forget_calls
 from tests.benchmarks.workloads import LAYOUTS, ROWS, Data, as_list
@@ -34,7 +32,7 @@ OPERATORS = {
 }
 REPEATED, WITH_OUT = "repeated", "repeated with out"
 CHANGING, HOST_BOXES = "changing sizes", "changing sizes, boxes in host memory"
-STEPS = 20
+STEPS, EARLIER_STEPS = 20, 40  # those that are timed, and those before, each with its own sizes
 
 
 def _cupy_array(shape, channels_last):
@@ -89,14 +87,14 @@ def _calls(library):
     array, call_of = (_tensor, _torch_call) if library == "torch" else (_cupy_array, Data.call)
     for name, row in OPERATORS.items():
         for layout in LAYOUTS:
-            steps = [_step(row, step, layout, array) for step in range(STEPS)]
+            steps = [_step(row, step, layout, array) for step in range(STEPS + EARLIER_STEPS)][::-1]
             for direction in "forward", "backward":
                 calls = [call_of(data, direction) for data, _ in steps]
                 yield (name, direction, CHANGING), calls
-                yield (name, direction, REPEATED), [calls[0]] * STEPS
+                yield (name, direction, REPEATED), [calls[-1]] * len(calls)
                 if library == "cupy" and direction == "forward":
-                    out = as_list(calls[0]())[0]
-                    yield (name, direction, WITH_OUT), [partial(calls[0], out=out)] * STEPS
+                    out = as_list(calls[-1]())[0]
+                    yield (name, direction, WITH_OUT), [partial(calls[-1], out=out)] * len(calls)
                 if library == "cupy" and row.boxes:
                     hosted = [replace(data, boxes=boxes).call(direction) for data, boxes in steps]
                     yield (name, direction, HOST_BOXES), hosted
@@ -104,14 +102,12 @@ def _calls(library):
 
 def _seconds(key, calls):
     forget_calls()
-    for cache in divisor, plan_copy:  # the other caches that know a size
-        cache.cache_clear()
-    if key[2] in (REPEATED, WITH_OUT):
-        calls[0](), calls[0](), calls[0]()  # the third is recorded
-    start = time.perf_counter()
-    for call in calls:
+    for call in calls[:-STEPS]:
         call()
-    return (time.perf_counter() - start) / len(calls)
+    start = time.perf_counter()
+    for call in calls[-STEPS:]:
+        call()
+    return (time.perf_counter() - start) / STEPS
 
 
 def _pretend_tensors_are_on_a_gpu():

@@ -72,6 +72,7 @@ def launches_of(call):
             ctypes.c_void_p.from_buffer(blanked, member.offset).value = None
         launches.append((launch, bytes(blanked)))
 
+    forget_calls()  # a replay would not pass there
     with patch.object(CupyRuntime, "launch", record):
         call()
     return tuple(launches)

@@ -248,13 +248,14 @@ def install(drop_launches=False):
             _replace(module, name, method if drop_launches else _noting_faults(method))
 
     def prepared(self, launch, parameters, real=CupyRuntime._prepared):
-        call, *arguments = real(self, launch, parameters)
+        function, call, *arguments = real(self, launch, parameters)
 
-        def noted(*passed):
-            driver.expected = launch, type(parameters)  # which the driver cannot know
-            call(*passed)
+        def noted(all_threads, passed, shared, threads, stream):
+            shape = launch._replace(grid=(all_threads // threads, 1, 1), shared_bytes=shared)
+            driver.expected = shape, type(parameters)  # which the driver cannot know
+            call(all_threads, passed, shared, threads, stream)
 
-        return noted, *arguments
+        return function, noted, *arguments
 
     if not drop_launches:
         CupyRuntime._prepared = prepared

@@ -10,11 +10,9 @@ import roikernels
 from roikernels._backends.cuda.runtime import compiler
 from roikernels._backends.cuda.runtime.cupy_runtime import (
     cupy_runtime,
-    launch_on_stream,
     launcher_on_stream,
     wrap_cupy,
 )
-from roikernels._core.device import Script
 from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
@@ -133,7 +131,8 @@ def test_uploads_in_flight_keep_their_own_staging_and_later_ones_reuse_it(driver
     def upload_all():
         uploads = [runtime.upload(host.copy()) for host in hosts]
         for upload, host in zip(uploads, hosts, strict=True):
-            np.testing.assert_array_equal(upload.owner.get(), host)
+            copy = cupy.ndarray(upload.shape, upload.dtype, upload.owner)
+            np.testing.assert_array_equal(copy.get(), host)
 
     upload_all()
     upload_all()
@@ -149,25 +148,17 @@ def planted_arguments():
     return Params(x=x.pointer, out=out.pointer, scale=0.5), x, out.owner
 
 
-def test_a_launch_on_another_frameworks_stream(driver):
-    with cupy.cuda.Device(1):
-        (parameters, _x, out), stream = planted_arguments(), cupy.cuda.Stream(non_blocking=True)
-    with cupy.cuda.Stream():
-        launch_on_stream(launch_of("accesses"), parameters, 1, stream.ptr)
-        launch_on_stream(launch_of("accesses"), parameters, 1, 0)
-    assert places_of(driver) == {(1, stream.ptr), (1, 0)}
-    np.testing.assert_array_equal(out.get(), X / 2)
-
-
 @pytest.mark.parametrize("device", [0, 1])
-def test_a_script_on_another_frameworks_stream(driver, device):
+def test_launches_on_another_frameworks_streams(driver, device):
     with cupy.cuda.Device(device):
-        (parameters, x, out), stream = planted_arguments(), cupy.cuda.Stream(non_blocking=True)
-    parameters.out, words = None, memoryview(parameters).cast("B").cast("Q")
-    pointers = [(words, Params.out.offset // 8, 1, 0)]
-    script = Script(2, [], 0, [(launch_of("accesses"), parameters)], pointers)
-    launcher_on_stream(script, device)([x.pointer, out.data.ptr], stream.ptr)
-    assert (places_of(driver), driver.device) == ({(device, stream.ptr)}, 0)
+        (parameters, _x, out), stream = planted_arguments(), cupy.cuda.Stream(non_blocking=True)
+    launch, streams, parameters.out = launch_of("accesses"), [0, stream.ptr], None
+    launch_all = launcher_on_stream([(launch, parameters)], device, lambda _: streams.pop())
+    parameters.out = out.data.ptr
+    with cupy.cuda.Stream():
+        for _ in range(2):
+            launch_all((launch.grid[0], 0))
+    assert (places_of(driver), driver.device) == ({(device, stream.ptr), (device, 0)}, 0)
     stream.synchronize()
     np.testing.assert_array_equal(out.get(), X / 2)
 

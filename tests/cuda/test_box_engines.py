@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import roikernels
-from roikernels._backends.cuda.boxes.normalise import MAX_PARTS, BoxList, normalise, plan_upright
+from roikernels._backends.cuda.boxes.normalise import MAX_PARTS, Boxes, normalise, plan_upright
 from roikernels._backends.cuda.runtime.launching import TYPE_NAMES
 from roikernels._core.backend import DeviceBoxes, RoiJob
 from roikernels._core.types import FLOAT32, UINT8
@@ -35,9 +35,9 @@ def dense_form(boxes, count, operator=UPRIGHT, images=3, setting="usual"):
     places_at = 32 * count
     with emulated(setting):
         made = RUNTIME.empty((places_at + 8 * count,), UINT8, (1,))
-        dense, memory = BoxList(made.pointer, made.pointer + places_at, count), made.owner
+        dense, memory = Boxes(made.pointer, made.pointer + places_at, count), made.owner
         for plan in plan_upright(operator, FLOAT32):
-            normalise(RUNTIME, job, dense, plan, plan.parameters())
+            normalise(RUNTIME, job, dense, plan, {})
     numbers = memory[: 4 * count * per_box].view(np.float32).reshape(count, per_box)
     return numbers, *memory[places_at:][: 8 * count].view(np.int32).reshape(count, 2).T
 

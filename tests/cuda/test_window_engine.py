@@ -5,7 +5,7 @@ import pytest
 
 import roikernels
 from roikernels._backends.cuda.window.engine import pool
-from roikernels._backends.cuda.window.general import ratio
+from roikernels._backends.cuda.window.general import Ratio, ratio
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.types import FLOAT32
 from tests import reference
@@ -184,6 +184,6 @@ def test_positions_past_32_bits_get_wide_offsets(axis):
 
 def test_a_ratio_estimates_a_product_past_64_bits_to_within_one():
     numerator, denominator, n = 2**40 + 12345, 2**37 - 1, 2**36 + 7
-    parts = ratio(numerator, denominator)
+    parts = Ratio(*ratio(numerator, denominator))
     estimate = n * parts.whole + (n * parts.scaled >> 64)
     assert n * numerator // denominator - estimate in (0, 1)

@@ -108,29 +108,6 @@ class EmulatedRuntime(Runtime):
         memory.register(array, True, memory.extents_named_in(host))
         return DeviceArray(array.ctypes.data, array.shape, array.strides, array.dtype, self, array)
 
-    def player(self, script):
-        launch_all = self.launcher(script)
-
-        def play(addresses):
-            held = [self.empty(*layout) for layout in script.results]
-            held.append(self.empty((script.workspace_bytes,), np.uint8))
-            launch_all(addresses + [array.pointer for array in held])
-            return [array.owner for array in held[:-1]]
-
-        return play
-
-    def launcher(self, script):
-        lock = threading.Lock()
-
-        def launch_all(addresses):
-            with lock:
-                for words, word, array, offset in script.pointers:
-                    words[word] = addresses[array] + offset
-                for launch, parameters in script.launches:
-                    self.launch(launch, parameters)
-
-        return launch_all
-
     def launch(self, launch, parameters):
         kernel, twin = launch.kernel, type(parameters)
         with _lock:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
+from roikernels._ops.replay import forget_calls
 from tests.backends import BACKENDS, require_emulator
 from tests.cuda.recording import Recorder
 from tests.emulator import RUNTIME, emulate_cuda, on_device
@@ -70,12 +71,13 @@ def test_bad_values_on_the_device(backend, kind):
 @pytest.mark.parametrize("size", [None, 30])
 def test_a_replayed_call_counts_anew(size):
     require_emulator()
-    with patch.object(RUNTIME, "player", wraps=RUNTIME.player) as player:
+    forget_calls()
+    with patch.object(RUNTIME, "launcher", wraps=RUNTIME.launcher) as launcher:
         for objects in range(1, 6):
             given = UPRIGHT.crowd(77, objects=objects), scores_of(77)
             got = rk.nms(*map(on_device, given), 0.45, size=size)
             assert_same(got, on_numpy(rk.nms, *given, 0.45, size=size))
-    assert player.call_count == 1
+    assert launcher.call_count == 1
 
 
 def test_only_a_call_without_a_size_waits():

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ def gpu(monkeypatch):
     """GPU 1, once `enter()` is called. It holds every tensor but those in `host`."""
     require_emulator()
     state = SimpleNamespace(stream=70, capturing=False, host=[], launches=[], pinned=[], views=[])
-    state.played = []
     runtime = _memory.TorchRuntime(1)
     runtime.place = torch.device("cpu")
     allocate, empty, set_ = torch.empty_strided, torch.empty, torch.Tensor.set_
@@ -42,32 +42,31 @@ def gpu(monkeypatch):
         state.pinned.append(pin_memory)
         return empty(*shape, **options)
 
-    def launch_on_stream(launch, parameters, device, stream):
-        state.launches.append((device, stream))
-        RUNTIME.launch(launch, parameters)
-
-    def launcher_on_stream(script, device):
-        def launch_all(addresses, stream):
-            state.played.append((device, stream))
-            RUNTIME.launcher(script)(addresses)
+    def launcher_on_stream(launches, device, stream_of):
+        def launch_all(*shapes):
+            state.launches.append((device, stream_of(device)))
+            RUNTIME.launcher(launches)(*shapes)
 
         return launch_all
 
     def enter():
-        patch = monkeypatch.setattr
-        patch(_memory, "runtime_of", runtime_of)
-        patch(_memory, "launch_on_stream", launch_on_stream)
-        patch(_memory, "launcher_on_stream", launcher_on_stream)
-        patch(torch, "empty_strided", lambda *a, **k: reachable(allocate(*a, **k), writable=True))
-        patch(torch.Tensor, "set_", lambda *a: reachable(set_(*a), writable=True))
-        patch(torch, "empty", empty_pinned)
-        patch(torch.Tensor, "pin_memory", lambda t: state.pinned.append(True) or t.clone())
-        patch(torch._C, "_cuda_getCurrentRawStream", lambda n: state.stream + n, raising=False)
-        patch(torch.cuda, "device", nullcontext)
-        patch(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
+        put = monkeypatch.setattr
+        put(_memory, "runtime_of", runtime_of)
+        put(_memory, "launcher_on_stream", launcher_on_stream)
+        put(torch, "empty_strided", lambda *a, **k: reachable(allocate(*a, **k), writable=True))
+        put(torch.Tensor, "set_", lambda *a: reachable(set_(*a), writable=True))
+        put(torch, "empty", empty_pinned)
+        put(torch.Tensor, "pin_memory", lambda t: state.pinned.append(True) or t.clone())
+        put(torch._C, "_cuda_getCurrentRawStream", lambda n: state.stream + n, raising=False)
+        put(torch.cuda, "device", nullcontext)
+        put(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
 
     state.enter = enter
     return state
+
+
+def without_planning():
+    return patch.object(_memory, "launcher_on_stream", side_effect=AssertionError("planned afresh"))
 
 
 def assert_agree(got, want):
@@ -91,10 +90,11 @@ def test_a_repeated_call_is_played_back_on_the_stream_that_is_current_then(case,
 
     want = run()
     gpu.enter()
-    run(), run()
-    gpu.stream, gpu.launches, gpu.played = 90, [], []
-    assert_agree(run(), want)
-    assert (set(gpu.played), gpu.launches) == ({(1, 91)}, [])
+    run(), run(), run()
+    gpu.stream, gpu.launches = 90, []
+    with without_planning():
+        assert_agree(run(), want)
+    assert set(gpu.launches) == {(1, 91)}
 
 
 def test_an_empty_call_never_needs_cupy(gpu, monkeypatch):
@@ -130,11 +130,17 @@ def test_deterministic_mode_gives_the_same_results(gpu, deterministic):
     case = BY_NAME["roi_align"]
     want = results_and_gradients(case, case.tensors(torch.float32, channels_last=True))
     gpu.enter()
-    for on_host in True, False, False, False, False:  # the last calls are played back
+
+    def check(on_host):
         tensors = case.tensors(torch.float32, channels_last=True)
         gpu.host = [tensors["boxes"]] * on_host
         assert_agree(results_and_gradients(case, tensors), want)
-    assert (gpu.pinned.count(True), bool(gpu.played)) == (3, True)
+
+    for on_host in True, False:
+        check(on_host), check(on_host), check(on_host)
+        with without_planning():
+            check(on_host)
+    assert gpu.pinned.count(True) == 4 * 3
 
 
 def test_a_drop_in_with_listed_boxes_can_be_captured(gpu):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from roikernels._core.device import Script
 from roikernels._core.types import FLOAT32
 from roikernels.torch import _memory
 from tests.pytorch.cases import with_fills
@@ -18,23 +17,19 @@ LAYOUT = (2, 3, 4, 5), FLOAT32, (240, 4, 60, 12)
 def runtime(monkeypatch):
     runtime = _memory.TorchRuntime(0)
     runtime.place = torch.device("cpu")
-    monkeypatch.setattr(runtime, "_stream", lambda: 0)
-    monkeypatch.setattr(_memory, "launcher_on_stream", lambda *_: lambda *_: None)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     return runtime
 
 
-def test_deterministic_mode_fills_no_result_or_workspace(runtime, request):
-    play = runtime.player(Script(0, [LAYOUT], 100, [], []))  # recorded before the mode is on
-    request.getfixturevalue("deterministic")
+def test_deterministic_mode_fills_no_result_or_workspace(runtime, deterministic):
     assert with_fills(lambda: torch.empty(3))[1] == [[3]]
-    results, filled = with_fills(lambda: [runtime.empty(*LAYOUT).owner, *play([])])
-    assert not filled
-    for result in results:
-        assert (result.shape, result.stride()) == ((2, 3, 4, 5), (60, 1, 15, 3))
-        assert (result.dtype, result.untyped_storage().nbytes()) == (torch.float32, 480)
+    results, filled = with_fills(lambda: [runtime.empty(*LAYOUT).owner, runtime.reserve(100)[0]])
+    result, workspace = results
+    assert (filled, workspace.untyped_storage().nbytes()) == ([], 100)
+    assert (result.shape, result.stride()) == ((2, 3, 4, 5), (60, 1, 15, 3))
+    assert (result.dtype, result.untyped_storage().nbytes()) == (torch.float32, 480)
     assert torch.utils.deterministic.fill_uninitialized_memory
 
 

@@ -20,7 +20,7 @@ from roikernels._backends.cuda.runtime.launching import (
     vector_width,
 )
 from roikernels._core.backend import RoiJob
-from roikernels._core.device import DeviceArray, DType, Runtime
+from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.types import FLOAT64, INT64, sum_type
 
 
@@ -118,10 +118,9 @@ class BinMaxEngine:
         argmax, index = (extras[0].pointer, extras[0].dtype) if extras else (0, INT64)
         aligned_to = alignment(x.pointer | maxima | argmax)
         plan, per_box = plan_forward(self.problem, x.dtype, bool(extras), index, aligned_to)
-        params = self._parameters(plan)
-        params.map, params.out, params.argmax = x.pointer, maxima, argmax
-        params.count = count = self.job.output_shape[0] * per_box
-        plan.launch(self.runtime, ceil_div(count, plan.block[0]), params)
+        count = self.job.output_shape[0] * per_box
+        fields = self._fields(map=x.pointer, out=maxima, argmax=argmax, count=count)
+        plan.launch(self.runtime, ceil_div(count, plan.block[0]), fields)
 
     def backward(
         self, grad: DeviceArray, grad_maps: list[DeviceArray], argmax: DeviceArray | None
@@ -132,19 +131,15 @@ class BinMaxEngine:
         plan, tiling = plan_backward(
             self.problem, grad.dtype, argmax.dtype, target.dtype, long_sums
         )
-        params = self._parameters(plan)
-        params.grad, params.argmax, params.grad_map = grad.pointer, argmax.pointer, target.pointer
-        params.width = divisor(target.shape[3])
-        tiling.launch(self.runtime, plan, params, self.boxes, self.job.shapes)
+        arrays = {"grad": grad.pointer, "argmax": argmax.pointer, "grad_map": target.pointer}
+        fields = self._fields(**arrays, width=divisor(target.shape[3]))
+        tiling.launch(self.runtime, plan, fields, self.boxes, self.job.shapes)
 
     def geometry_gradient(
         self, grad: DeviceArray, maps: list[DeviceArray], out: DeviceArray
     ) -> None:
         raise TypeError("the boxes of roi_pool have no gradient")
 
-    def _parameters(self, plan: Plan) -> Any:
-        params = plan.parameters()
-        grid = params.grid
-        grid.boxes = self.boxes
-        _, _, grid.height, grid.width = self.job.shapes[0]
-        return params
+    def _fields(self, **more: Any) -> Fields:
+        _, _, height, width = self.job.shapes[0]
+        return {"grid": {"boxes": self.boxes, "height": height, "width": width}, **more}

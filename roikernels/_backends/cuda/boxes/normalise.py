@@ -1,12 +1,18 @@
 """Puts boxes of any form into the dense form of boxes/boxes.cuh."""
 
 import ctypes
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
-from roikernels._backends.cuda.runtime.launching import Constant, Plan, c_type, planned, type_code
+from roikernels._backends.cuda.runtime.launching import (
+    Constant,
+    Plan,
+    c_type,
+    ceil_div,
+    planned,
+    type_code,
+)
 from roikernels._core.backend import RoiJob
-from roikernels._core.device import DeviceArray, DType, Runtime
+from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.geometry import RoiGeometry
 from roikernels._core.types import UINT8
 
@@ -69,18 +75,16 @@ class BoxesParams(ctypes.Structure):
     _fields_ = (("given", NormaliseParams),)
 
 
-# These write the first fields of NormaliseParams, and a Part, in a third of ctypes' time.
-_write_launch = struct.Struct("PPiiiii").pack_into
-_write_part = struct.Struct("Pqqqii").pack_into
-_FIRST_PART, _PART_BYTES = NormaliseParams.parts.offset, ctypes.sizeof(Part)
+class Boxes(NamedTuple):
+    """The values of a `BoxList`."""
 
-
-def write_sizes(parameters: Any, offset: int, sides: list[int]) -> None:
-    """Fill an array of `Size` from heights and widths in turn."""
-    _SIZE_WRITERS[len(sides)](parameters, offset, *sides)
-
-
-_SIZE_WRITERS = [struct.Struct(f"{count}i").pack_into for count in range(2 * MAX_LEVELS + 1)]
+    numbers: int
+    places: int
+    total: int = 0
+    row_stride: int = 0
+    has_image_column: bool = False
+    images: int = 0
+    scale: tuple[float, float] = (0, 0)
 
 
 def level_groups(geometry: RoiGeometry) -> list[NormaliseParams]:
@@ -103,7 +107,7 @@ def plan_upright(geometry: RoiGeometry, real: DType) -> list[Plan]:
     ]
 
 
-def upright_boxes(runtime: Runtime, job: RoiJob) -> tuple[BoxList, DeviceArray]:
+def upright_boxes(runtime: Runtime, job: RoiJob) -> tuple[Boxes, DeviceArray]:
     """The job's boxes, of which there is at least one, and the memory to keep while they are used.
 
     The usual form for one level is read in place, which saves a launch.
@@ -117,42 +121,37 @@ def upright_boxes(runtime: Runtime, job: RoiJob) -> tuple[BoxList, DeviceArray]:
         if is_plain and (row | first) % step == 0 and abs(row) < 2**31:
             first += step if has_image_column else 0
             sizes = count, row // step, has_image_column, job.shapes[0][0]
-            return BoxList(first, None, *sizes, (scales[0], scales[0])), parts[0]
+            return Boxes(first, 0, *sizes, (scales[0], scales[0])), parts[0]
     places_at = 4 * count * real.itemsize
     memory = runtime.empty((places_at + count * PLACE_BYTES,), UINT8, (1,))
-    dense = BoxList(memory.pointer, memory.pointer + places_at, count)
+    dense = Boxes(memory.pointer, memory.pointer + places_at, count)
     for plan in plan_upright(job.geometry, real):
-        normalise(runtime, job, dense, plan, plan.parameters())
+        normalise(runtime, job, dense, plan, {})
     return dense, memory
 
 
-def normalise(runtime: Runtime, job: RoiJob, dense: BoxList, plan: Plan, params: Any) -> None:
-    """Launch a kernel that calls `normalise` on `params.given`, its first field."""
+def normalise(runtime: Runtime, job: RoiJob, dense: Boxes, plan: Plan, fields: Fields) -> None:
+    """Launch a kernel that calls `normalise` on its parameter `given`. `fields` are the others."""
     boxes: Any = job.boxes
-    parts, has_image_column, image_index, boxes_per_image, levels = boxes
-    if image_index is not None:
-        params.given.image_index = _column(image_index)
-    if boxes_per_image is not None:
-        params.given.boxes_per_image = _column(boxes_per_image)
-    if levels is not None:
-        params.given.levels = _column(levels)
-    first_part = first_box = box = 0
-    in_group = 3 if job.geometry.boxes.is_matrix else 2
-    for number, part in enumerate(parts, 1):
-        strides = part.strides
-        step = strides[-1]
-        first = part.pointer + step if has_image_column else part.pointer
-        group = strides[1] if len(strides) == 3 else in_group * step
-        offset = _FIRST_PART + (number - 1 - first_part) * _PART_BYTES
-        _write_part(params, offset, first, strides[0], group, step, box, type_code(part.dtype))
-        box += part.shape[0]
-        if number == len(parts) or number - first_part == MAX_PARTS:
-            if box > first_box:
-                sizes = job.shapes[0][0], has_image_column, first_part, number - first_part, box
-                _write_launch(params, 0, dense.numbers, dense.places, *sizes)
-                plan.launch(runtime, (box - first_box - 1) // plan.block[0] + 1, params)
-            first_part, first_box = number, box
-
-
-def _column(array: DeviceArray) -> Column:
-    return Column(array.pointer, array.strides[0], type_code(array.dtype))
+    given: Fields = {
+        "numbers": dense.numbers,
+        "places": dense.places,
+        "images": job.shapes[0][0],
+        "has_image_column": boxes.has_image_column,
+    }
+    for name in "image_index", "boxes_per_image", "levels":
+        if column := getattr(boxes, name):
+            given[name] = column.pointer, column.strides[0], type_code(column.dtype)
+    box, in_group = 0, 3 if job.geometry.boxes.is_matrix else 2
+    for first_part in range(0, len(boxes.parts), MAX_PARTS):
+        first_box, parts = box, []
+        for part in boxes.parts[first_part : first_part + MAX_PARTS]:
+            strides, step = part.strides, part.strides[-1]
+            first = part.pointer + step if boxes.has_image_column else part.pointer
+            group = strides[1] if len(strides) == 3 else in_group * step
+            parts.append((first, strides[0], group, step, box, type_code(part.dtype)))
+            box += part.shape[0]
+        if box > first_box:
+            given.update(first_part=first_part, part_count=len(parts), end_box=box)
+            blocks = ceil_div(box - first_box, plan.block[0])
+            plan.launch(runtime, blocks, fields | {"given": given | {"parts": tuple(parts)}})

@@ -33,12 +33,10 @@ class Problem(NamedTuple):
 def problem_of(job: RoiJob) -> Problem:
     geometry, _, offsets, shapes, (count, pooled, rows, columns), real, channels_last = job
     images, channels, _, _ = shapes[0]
-    pixels, most = 0, tuning.NARROW_OFFSETS
-    for shape in shapes:
-        pixels += shape[2] * shape[3]
+    pixels, most = sum([height * width for _, _, height, width in shapes]), tuning.NARROW_OFFSETS
     is_wide = (
         (images or 1) * (channels or 1) * pixels > most
         or count * (pooled or 1) * rows * columns > most
         or (offsets is not None and count * offsets.strides[0] > most * real.itemsize)
     )
-    return tuple.__new__(Problem, (geometry, channels, real, channels_last, is_wide))
+    return Problem(geometry, channels, real, channels_last, is_wide)

@@ -2,11 +2,10 @@
 
 import ctypes
 import math
-import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from roikernels._backends.cuda.boxes import tuning
-from roikernels._backends.cuda.boxes.normalise import MAX_LEVELS, BoxList, Size
+from roikernels._backends.cuda.boxes.normalise import MAX_LEVELS, Boxes, BoxList, Size
 from roikernels._backends.cuda.boxes.problem import Problem
 from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import (
@@ -15,11 +14,13 @@ from roikernels._backends.cuda.runtime.launching import (
     Divisor,
     Plan,
     c_type,
+    ceil_div,
     constant,
     divisor,
 )
-from roikernels._core.device import Runtime, Shape
+from roikernels._core.device import Fields, Runtime, Shape
 from roikernels._core.geometry import RoiGeometry
+from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import UINT8
 
 ENTRY_BYTES = 16  # of a ListedTile, and of a Share
@@ -75,15 +76,6 @@ class ListParams(ctypes.Structure):
     )
 
 
-# These write TileLists up to its slabs, ListParams from `bounds` to `blocks_across`, and a
-# LevelTiles, in a third of ctypes' time.
-_write_lists = struct.Struct("5Pq3i").pack_into
-_write_blocks = struct.Struct("2P4i").pack_into
-_write_level = struct.Struct("2q4i").pack_into
-_BOUNDS, _LEVELS = ListParams.bounds.offset, ListParams.levels.offset
-_LEVEL_BYTES = ctypes.sizeof(LevelTiles)
-
-
 class Weights(NamedTuple):
     """A kernel's costs, in a unit of its own."""
 
@@ -122,11 +114,9 @@ class Tiling:
         geometry = problem.geometry
         params = ListParams(reach=reach_of(geometry, first_level), first_level=first_level)
         params.level_count = min(len(geometry.scales) - first_level, MAX_LEVELS)
-        params.lists.slabs, params.bad_image = divisor(slabs), 0 if every_box else -1
+        params.bad_image = 0 if every_box else -1
         if every_box:
             params.reach.before = params.reach.after = math.inf
-        if tile:
-            params.tile_height, params.tile_width = map(divisor, tile)
         self.weights = weights = weights or Weights(0, 1, 0)
         params.box_weight, params.least_unit, params.bins_weight = weights
         params.most_shares = tuning.MOST_SHARES
@@ -144,36 +134,35 @@ class Tiling:
         self,
         runtime: Runtime,
         plan: Plan,
-        user: Any,
-        boxes: BoxList,
+        fields: Fields,
+        boxes: Boxes,
         shapes: tuple[Shape, ...],
         bounds: int = 0,
         largest_offsets: int = 0,
         tile: Shape = (),
         shared_bytes: int = 0,
     ) -> None:
-        """List the boxes, and launch `plan` with the parameters `user`, which start with lists."""
+        """List the boxes, and launch `plan` with those lists and its other `fields`."""
         tile_height, tile_width = tile or self.tile
         images, channels, _, _ = shapes[0]
-        params, offset = self.plan.parameters(), _LEVELS
+        levels = []
         rows = tiles = pixels = widest = 0
         for _, _, height, width in shapes:
-            down, across = (height - 1) // tile_height + 1, (width - 1) // tile_width + 1
-            _write_level(params, offset, tiles, rows, height, width, down, across)
-            offset += _LEVEL_BYTES
+            down, across = ceil_div(height, tile_height), ceil_div(width, tile_width)
+            levels.append((tiles, rows, (height, width), down, across))
             rows += images * down
             tiles += images * down * across
             pixels += height * width
-            widest = across if across > widest else widest
-        count, elements, shares = boxes.count, images * channels * pixels, 0
+            widest = largest(widest, across)
+        count, elements, shares = boxes.total, images * channels * pixels, 0
         box_weight, least_heavy, bins = self.weights
         if count * (box_weight + bins) >= least_heavy:
             fitting = (tuning.PARTIAL_BYTES + elements) // self.block_bytes
-            wanted = 2 * (min(fitting, tuning.SHARING_BLOCKS) // self.slabs)
-            shares = min(count * (tiles // images * box_weight + bins) // least_heavy, wanted)
+            wanted = 2 * (smallest(fitting, tuning.SHARING_BLOCKS) // self.slabs)
+            shares = smallest(count * (tiles // images * box_weight + bins) // least_heavy, wanted)
         entries = tuning.LIST_ENTRIES + tuning.LIST_ENTRIES_PER_BOX * count
         entries += elements // tuning.ELEMENTS_PER_LIST_ENTRY
-        capacity = min(entries // tiles + 1, count)
+        capacity = smallest(entries // tiles + 1, count)
 
         partials = shares // 2 * self.slabs
         partials_at = (tiles + shares) * ENTRY_BYTES
@@ -182,35 +171,44 @@ class Tiling:
         memory = runtime.empty((lists_at + 4 * tiles * capacity,), UINT8, (1,))
         at = memory.pointer
         places = at, at + tiles * ENTRY_BYTES, at + lists_at, at + arrivals_at, at + partials_at
-        _write_lists(params, 0, *places, tiles, shares, capacity, count)
-        params.boxes, user.lists = boxes, params.lists
-        if tile:
-            params.tile_height, params.tile_width = divisor(tile_height), divisor(tile_width)
+        lists = *places, tiles, shares, capacity, count, divisor(self.slabs)
         # Blocks take whole rows, unless there are so few that each team could have a tile.
         teams = self.plan.block[0] // TEAM
-        across = min(self.most_blocks // rows, (widest - 1) // teams + 1) or 1
-        columns, block_rows = (widest - 1) // across + 1, (rows - 1) // self.most_blocks + 1
-        _write_blocks(params, _BOUNDS, bounds, largest_offsets, images, block_rows, columns, across)
-        self.plan.launch(runtime, ((rows - 1) // block_rows + 1) * across, params)
-        plan.launch_each(runtime, (shares + tiles) * self.slabs, user, shared_bytes)
+        across = largest(smallest(self.most_blocks // rows, ceil_div(widest, teams)), 1)
+        block_rows = ceil_div(rows, self.most_blocks)
+        listing = {
+            "lists": lists,
+            "boxes": boxes,
+            "bounds": bounds,
+            "largest_offsets": largest_offsets,
+            "images": images,
+            "block_rows": block_rows,
+            "block_columns": ceil_div(widest, across),
+            "blocks_across": across,
+            "levels": tuple(levels),
+            "tile_height": divisor(tile_height),
+            "tile_width": divisor(tile_width),
+        }
+        self.plan.launch(runtime, ceil_div(rows, block_rows) * across, listing)
+        blocks = (shares + tiles) * self.slabs
+        plan.launch_each(runtime, blocks, fields | {"lists": lists}, shared_bytes)
 
-    def needs_lists(self, boxes: BoxList, images: int) -> bool:
+    def needs_lists(self, boxes: Boxes, images: int) -> bool:
         """Whether tiles that are whole maps repay a launch that lists their boxes."""
-        return images > 1 and boxes.count > tuning.BOXES_TRIED_UNLISTED
+        return images > 1 and boxes.total > tuning.BOXES_TRIED_UNLISTED
 
     def launch_unlisted(
         self,
         runtime: Runtime,
         plan: Plan,
-        user: Any,
-        boxes: BoxList,
+        fields: Fields,
+        boxes: Boxes,
         images: int,
         shared_bytes: int,
     ) -> None:
         """As `launch`, for tiles that are whole maps and try every box."""
-        _write_lists(user, 0, 0, 0, 0, 0, 0, images, 0, 0, boxes.count)
-        user.lists.slabs = divisor(self.slabs)
-        plan.launch_each(runtime, images * self.slabs, user, shared_bytes)
+        lists = {"tile_count": images, "box_count": boxes.total, "slabs": divisor(self.slabs)}
+        plan.launch_each(runtime, images * self.slabs, fields | {"lists": lists}, shared_bytes)
 
 
 def has_long_sums(shape: Shape, boxes: int, terms_per_box: int) -> bool:

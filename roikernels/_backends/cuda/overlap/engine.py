@@ -17,8 +17,9 @@ from roikernels._backends.cuda.runtime.launching import (
     planned,
     type_code,
 )
-from roikernels._core.device import DeviceArray, DType, Runtime
+from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.overlap import PairJob, SweepJob
+from roikernels._core.symbols import smallest
 from roikernels._core.types import INT64, UINT8
 
 _ENTRY_BYTES = 8
@@ -70,10 +71,11 @@ class SweepPlans(NamedTuple):
     sweep: Plan
 
 
-def _rows(array: DeviceArray, real: DType) -> Rows:
+def _rows(array: DeviceArray, real: DType) -> tuple[int, ...]:
+    """The values of a `Rows`."""
     first, row_stride, step = array.pointer, array.strides[0], array.strides[-1]
     is_plain = array.dtype == real and (first | row_stride | step) % real.itemsize == 0
-    return Rows(first, row_stride, step, type_code(array.dtype), is_plain)
+    return first, row_stride, step, type_code(array.dtype), is_plain
 
 
 @planned
@@ -111,16 +113,20 @@ class Overlap:
     ) -> None:
         plan = plan_table(job.turn is not None, job.real, job.working, job.paired)
         rows, columns, threads = boxes.shape[0], others.shape[0], plan.block[0]
-        given = _rows(boxes, job.real), _rows(others, job.real), out.pointer, rows, columns
-        params = TableParams(*given, job.turn or 0, job.over_first)
+        fields: Fields = {"boxes": _rows(boxes, job.real), "others": _rows(others, job.real)}
+        fields.update(out=out.pointer, rows=rows, columns=columns)
+        fields.update(turn=job.turn or 0, over_first=job.over_first)
         if job.paired:
-            return plan.launch(self.runtime, ceil_div(rows, threads), params)
-        width = columns if columns <= threads // 2 else threads // 2
-        turns = min(rows * columns // (threads * tuning.TABLE_BLOCKS) + 1, tuning.PAIRS_PER_THREAD)
-        height, across = min(threads // width * turns, threads), ceil_div(columns, width)
-        params.tile_rows, params.tiles = height, across * ceil_div(rows, height)
-        params.tile_columns, params.tiles_across = divisor(width), divisor(across)
-        return plan.launch(self.runtime, params.tiles, params)
+            return plan.launch(self.runtime, ceil_div(rows, threads), fields)
+        width, turns = (
+            smallest(columns, threads // 2),
+            rows * columns // (threads * tuning.TABLE_BLOCKS),
+        )
+        height = smallest(threads // width * smallest(turns + 1, tuning.PAIRS_PER_THREAD), threads)
+        across = ceil_div(columns, width)
+        fields.update(tile_rows=height, tiles=across * ceil_div(rows, height))
+        fields.update(tile_columns=divisor(width), tiles_across=divisor(across))
+        return plan.launch(self.runtime, fields["tiles"], fields)
 
     def suppress(
         self, job: SweepJob, boxes: DeviceArray, scores: DeviceArray, groups: Any, kept: DeviceArray
@@ -128,35 +134,29 @@ class Overlap:
         runtime, real, count, size = self.runtime, job.real, boxes.shape[0], kept.shape[0]
         plans = plan_sweep(job.turn is not None, real)
         found = runtime.empty((1,), INT64, (INT64.itemsize,))
-        strip, tile = min(count, tuning.STRIP), plans.clashes.block[0]
+        strip, tile = smallest(count, tuning.STRIP), plans.clashes.block[0]
         chunks = ceil_div(strip, tuning.CHUNK)
         entries = chunks * (chunks + 1) // 2 * tuning.CHUNK**2 // WARP
         record_bytes, starts = (8 if job.turn else 4) * real.itemsize, [0]
         for item_bytes in _PER_BOX.values():
             starts.append(starts[-1] + aligned(count * (item_bytes or record_bytes)))
         memory = runtime.empty((starts[-1] + entries * _ENTRY_BYTES + 1,), UINT8, (1,))
-        params = Candidates(
-            _rows(boxes, real),
-            _rows(scores, real),
-            Rows() if groups is None else _rows(groups, real),
-            *[memory.pointer + start for start in starts],
-            kept.pointer,
-            found.pointer,
-            (job.threshold, job.threshold),
-            count,
-            size,
-            job.turn or 0,
-            job.keeps_bad,
-        )
+        arrays = zip((*_PER_BOX, "entries"), starts, strict=True)
+        fields: Fields = {name: memory.pointer + start for name, start in arrays}
+        fields.update(boxes=_rows(boxes, real), scores=_rows(scores, real))
+        fields.update(groups=() if groups is None else _rows(groups, real), kept=kept.pointer)
+        fields.update(found=found.pointer, threshold=(job.threshold, job.threshold), count=count)
+        fields.update(size=size, turn=job.turn or 0, keeps_bad=job.keeps_bad)
         if not count:
-            plans.sweep.launch(runtime, 1, params)
+            plans.sweep.launch(runtime, 1, fields)
             return found
-        plans.sort.launch(runtime, ceil_div(count * tuning.SHARERS, tuning.SORT_THREADS), params)
-        plans.rank.launch(runtime, ceil_div(count, WARP), params)
-        for start in range(0, count, strip):
-            params.start, params.stop = start, min(start + strip, count)
-            tiles = ceil_div(params.stop - start, tile)
-            across = tiles // 2 + 1 + ceil_div(min(start, size), tile)
-            plans.clashes.launch(runtime, tiles * across, params)
-            plans.sweep.launch(runtime, 1, params)
+        plans.sort.launch(runtime, ceil_div(count * tuning.SHARERS, tuning.SORT_THREADS), fields)
+        plans.rank.launch(runtime, ceil_div(count, WARP), fields)
+        for number in range(ceil_div(count, tuning.STRIP)):
+            fields["start"] = start = number * tuning.STRIP
+            fields["stop"] = stop = smallest(start + tuning.STRIP, count)
+            tiles = ceil_div(stop - start, tile)
+            across = tiles // 2 + 1 + ceil_div(smallest(start, size), tile)
+            plans.clashes.launch(runtime, tiles * across, fields)
+            plans.sweep.launch(runtime, 1, fields)
         return found

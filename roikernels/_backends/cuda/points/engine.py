@@ -5,7 +5,6 @@ fixed-point sums would repeat as well, but move four times eight bytes for each 
 """
 
 import ctypes
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -24,9 +23,9 @@ from roikernels._backends.cuda.runtime.launching import (
     type_code,
     vector_width,
 )
-from roikernels._core.device import DeviceArray, DType, Runtime
-from roikernels._core.geometry import Size
+from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.points import MOST_LEVELS, PointGradients, PointsJob
+from roikernels._core.symbols import largest
 
 
 class Shapes(ctypes.Structure):
@@ -101,7 +100,7 @@ def chunk_size(job: PointsJob) -> int:
     """Large enough that the partial sums fit in what the scratch limit leaves beside the lists."""
     row, count = job.channels * job.real.itemsize, job.queries * sum(job.points)
     room = 8 * count + 2 * row * job.queries + (2 * row - 8) * job.pixels  # for each head
-    return power_of_two_at_least(max(ceil_div(4 * row * count, room), tuning.LEAST_CHUNK))
+    return power_of_two_at_least(largest(ceil_div(4 * row * count, room), tuning.LEAST_CHUNK))
 
 
 def _aligned(runtime: Runtime, array: DeviceArray, to: int) -> DeviceArray:
@@ -112,23 +111,24 @@ def _aligned(runtime: Runtime, array: DeviceArray, to: int) -> DeviceArray:
     return copy
 
 
-def _parameters(job: PointsJob, locations: DeviceArray, weights: DeviceArray) -> PointsParams:
+def _fields(job: PointsJob, locations: DeviceArray, weights: DeviceArray) -> Fields:
     """Every kernel takes the same."""
-    params, table = PointsParams(None, locations.pointer, weights.pointer), job.shapes
-    params.heads, params.points = divisor(job.heads), divisor(sum(job.points))
-    params.pixels, params.channels, params.queries = job.pixels, job.channels, job.queries
-    params.shapes = _shapes(job.points, () if isinstance(table, DeviceArray) else table)
-    if isinstance(table, DeviceArray):
-        shapes = params.shapes
-        shapes.table, shapes.type_code = table.pointer, type_code(table.dtype)
-        shapes.row_stride, shapes.column_stride = table.strides
-    return params
-
-
-@lru_cache(maxsize=64)
-def _shapes(points: tuple[int, ...], sizes: tuple[Size, ...]) -> Shapes:
-    flat = tuple([n for size in sizes for n in size])
-    return Shapes(levels=len(points), sizes=flat, end_point=tuple(accumulate(points)))
+    shapes: Fields = {"levels": len(job.points), "end_point": tuple(accumulate(job.points))}
+    if isinstance(table := job.shapes, DeviceArray):
+        shapes.update(table=table.pointer, type_code=type_code(table.dtype))
+        shapes["row_stride"], shapes["column_stride"] = table.strides
+    else:
+        shapes["sizes"] = tuple([n for size in table for n in size])
+    return {
+        "locations": locations.pointer,
+        "weights": weights.pointer,
+        "heads": divisor(job.heads),
+        "points": divisor(sum(job.points)),
+        "pixels": job.pixels,
+        "channels": job.channels,
+        "queries": job.queries,
+        "shapes": shapes,
+    }
 
 
 class Points:
@@ -137,10 +137,10 @@ class Points:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def _launch(self, step: Step, job: PointsJob, rows: int, params: Any) -> None:
+    def _launch(self, step: Step, job: PointsJob, rows: int, fields: Fields) -> None:
         runs = ceil_div(rows, step.run)
-        params.first_block, params.slices, params.runs = 0, divisor(step.slices), divisor(runs)
-        step.plan.launch_each(self.runtime, job.images * runs * job.heads * step.slices, params)
+        fields.update(slices=divisor(step.slices), runs=divisor(runs))
+        step.plan.launch_each(self.runtime, job.images * runs * job.heads * step.slices, fields)
 
     def forward(
         self,
@@ -153,9 +153,9 @@ class Points:
         types = value.dtype, value.dtype, locations.dtype, weights.dtype
         steps = plan_steps(types, job.channels, alignment(value.pointer | out.pointer))
         locations = _aligned(self.runtime, locations, 2 * locations.dtype.itemsize)
-        params = _parameters(job, locations, weights)
-        params.value, params.out = value.pointer, out.pointer
-        self._launch(steps.forward, job, job.queries, params)
+        fields = _fields(job, locations, weights)
+        fields.update(value=value.pointer, out=out.pointer)
+        self._launch(steps.forward, job, job.queries, fields)
 
     def backward(
         self,
@@ -173,31 +173,31 @@ class Points:
         grad = _aligned(self.runtime, grad, VECTOR_BYTES)
         value = value and _aligned(self.runtime, value, VECTOR_BYTES)
         locations = _aligned(self.runtime, locations, 2 * locations.dtype.itemsize)
-        params = _parameters(job, locations, weights)
-        params.grad, entries = grad.pointer, None
+        fields = _fields(job, locations, weights)
+        fields["grad"], entries = grad.pointer, None
         if gradients.value and job.pixels:
             entries = sorting.pairs(
                 self.runtime, job.images * job.heads, job.queries * sum(job.points)
             )
-            params.out, params.entries = gradients.value.pointer, entries.pointer
+            fields.update(out=gradients.value.pointer, entries=entries.pointer)
         if value:
-            params.value = value.pointer
-            params.grad_locations = gradients.locations and gradients.locations.pointer
-            params.grad_weights = gradients.weights and gradients.weights.pointer
-            self._launch(steps.point_gradients, job, job.queries, params)
+            fields["value"] = value.pointer
+            fields["grad_locations"] = gradients.locations and gradients.locations.pointer
+            fields["grad_weights"] = gradients.weights and gradients.weights.pointer
+            self._launch(steps.point_gradients, job, job.queries, fields)
         elif entries:
-            self._launch(steps.cells, job, entries.shape[1], params)
+            self._launch(steps.cells, job, entries.shape[1], fields)
         if entries:
-            self._gather(steps, job, entries, params)
+            self._gather(steps, job, entries, fields)
 
-    def _gather(self, steps: Steps, job: PointsJob, entries: DeviceArray, params: Any) -> None:
+    def _gather(self, steps: Steps, job: PointsJob, entries: DeviceArray, fields: Fields) -> None:
         (heads, count, _), size = entries.shape, chunk_size(job)
         entries, ranges = sorting.sort_by_cell(self.runtime, entries, job.pixels)
-        params.chunks, params.chunk_shift = ceil_div(count, size), size.bit_length() - 1
-        shape = (heads * params.chunks * 4 * job.channels,)
+        chunks = ceil_div(count, size)
+        fields.update(chunks=chunks, chunk_shift=size.bit_length() - 1)
+        shape = (heads * chunks * 4 * job.channels,)
         partials = self.runtime.empty(shape, job.real, (job.real.itemsize,))
-        params.entries, params.ranges = entries.pointer, ranges.pointer
-        params.partials = partials.pointer
-        self._launch(steps.chunks, job, params.chunks, params)
-        params.rounds = tuning.SPARSE_ROUNDS if count < 2 * job.pixels else 1
-        self._launch(steps.gather, job, ceil_div(job.pixels, params.rounds), params)
+        fields.update(entries=entries.pointer, ranges=ranges.pointer, partials=partials.pointer)
+        self._launch(steps.chunks, job, chunks, fields)
+        fields["rounds"] = rounds = tuning.SPARSE_ROUNDS if count < 2 * job.pixels else 1
+        self._launch(steps.gather, job, ceil_div(job.pixels, rounds), fields)

@@ -5,7 +5,7 @@ import ctypes
 from roikernels._backends.cuda.copying import engine as copying
 from roikernels._backends.cuda.points import tuning
 from roikernels._backends.cuda.runtime.launching import Divisor, Plan, ceil_div, divisor, planned
-from roikernels._core.device import DeviceArray, Runtime
+from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.types import INT32
 
 _BITS = 8  # of a digit
@@ -41,17 +41,19 @@ def sort_by_cell(
     owned = owned if count <= _DIGITS * owned else tuning.SORTED_PER_THREAD
     tiles = ceil_div(count, _DIGITS * owned)
     spare, ranges = pairs(runtime, heads, count), pairs(runtime, heads, cells)
-    params = SortParams(None, None, None, ranges.pointer, 0, divisor(tiles), count, cells)
+    fields: Fields = {"ranges": ranges.pointer, "tiles": divisor(tiles)}
+    fields.update(count=count, cells=cells)
     steps = {"sort": tiles}
     if tiles > 1:
         counts = runtime.empty((heads * (tiles + 1) * _DIGITS,), INT32, (4,))
-        params.counts, steps = counts.pointer, {"count": tiles, "scan": 1, **steps}
+        fields["counts"], steps = counts.pointer, {"count": tiles, "scan": 1, **steps}
 
     def launch(step: str, blocks_per_head: int) -> None:
-        params.source, params.target, params.first_block = entries.pointer, spare.pointer, 0
-        plan_sort(step, owned).launch_each(runtime, heads * blocks_per_head, params)
+        fields.update(source=entries.pointer, target=spare.pointer)
+        plan_sort(step, owned).launch_each(runtime, heads * blocks_per_head, fields)
 
-    for params.shift in range(0, cells.bit_length(), _BITS):
+    for digit in range(ceil_div(cells.bit_length(), _BITS)):
+        fields["shift"] = digit * _BITS
         for step, blocks in steps.items():
             launch(step, blocks)
         entries, spare = spare, entries

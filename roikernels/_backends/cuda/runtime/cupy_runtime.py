@@ -19,20 +19,25 @@ from roikernels._core.device import (
     HostArray,
     Kernel,
     Launch,
-    Player,
+    Launcher,
+    Launches,
     Runtime,
-    Script,
     Shape,
 )
-from roikernels._core.layout import dense_strides
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 
 
-class _Stream(NamedTuple):
+StreamOf = Callable[[int], Any]  # a device's current stream
+
+
+class _Stream:
     """All that CuPy's launcher reads of a stream."""
 
-    ptr: int
+    __slots__ = ("ptr",)
+
+    def __init__(self, pointer: int) -> None:
+        self.ptr = pointer
 
 
 class _Function:
@@ -61,28 +66,6 @@ class _Function:
 _opt_in_lock = threading.Lock()
 
 
-class _Allocation(DeviceArray):
-    """New memory. Its `cupy.ndarray` costs more than the memory does, so a workspace gets none."""
-
-    __slots__ = ("_array", "_memory")
-
-    def __init__(
-        self, memory: Any, shape: Shape, strides: Shape, dtype: DType, runtime: "CupyRuntime"
-    ) -> None:
-        self._memory, self._array = memory, None
-        self.pointer = memory.ptr
-        self.shape = shape
-        self.strides = strides
-        self.dtype = dtype
-        self.runtime = runtime
-
-    @property
-    def owner(self) -> Any:
-        if self._array is None:
-            self._array = load_cupy().ndarray(self.shape, self.dtype, self._memory, self.strides)
-        return self._array
-
-
 class _Staging(NamedTuple):
     """Pinned host memory, which a stream is reading until `copied` is done."""
 
@@ -98,18 +81,27 @@ class CupyRuntime(Runtime):
         self.device = device
         self._cupy = load_cupy()
         self._current_device = self._cupy.cuda.runtime.getDevice
-        self._allocate = self._cupy.cuda.alloc
+        self._current_stream = self._cupy.cuda.get_current_stream
+        self._allocate, self._ndarray = self._cupy.cuda.alloc, self._cupy.ndarray
         self._staging: deque[_Staging] = deque()  # the longest unused first
         self._staging_lock = threading.Lock()
         self._functions: dict[Kernel, _Function] = {}
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
+        array, pointer = self.allocate(prod(shape) * dtype.itemsize, shape, dtype, strides)
+        return DeviceArray(pointer, shape, strides, dtype, self, array)
+
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Any, int]:
+        memory, pointer = self.reserve(size)
+        return self._ndarray(shape, dtype, memory, strides), pointer
+
+    def reserve(self, size: int) -> tuple[Any, int]:
+        """A `cupy.ndarray` costs more than its memory does."""
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
-                return self.empty(shape, dtype, strides)
-        return _Allocation(
-            self._allocate(prod(shape) * dtype.itemsize), shape, strides, dtype, self
-        )
+                return self.reserve(size)
+        memory = self._allocate(size)
+        return memory, memory.ptr
 
     def upload(self, host: HostArray) -> DeviceArray:
         if self._current_device() != self.device:
@@ -118,7 +110,7 @@ class CupyRuntime(Runtime):
         size = host.nbytes
         memory = self._allocate(size)
         if size:
-            stream = self._cupy.cuda.get_current_stream()
+            stream = self._current_stream(self.device)
             if stream.ptr and stream.is_capturing():
                 raise RuntimeError(
                     "a CUDA graph cannot capture an upload from host memory: put boxes, "
@@ -132,7 +124,7 @@ class CupyRuntime(Runtime):
             )
             staging.copied.record(stream)
             self._staging.append(staging)
-        return _Allocation(memory, host.shape, host.strides, host.dtype, self)
+        return DeviceArray(memory.ptr, host.shape, host.strides, host.dtype, self, memory)
 
     def _take_staging(self, size: int) -> _Staging:
         with self._staging_lock:
@@ -144,79 +136,37 @@ class CupyRuntime(Runtime):
         event = self._cupy.cuda.Event(disable_timing=True)
         return _Staging(pinned.ptr, memoryview(pinned).cast("B"), event)
 
-    def launch(
-        self, launch: Launch, parameters: ctypes.Structure, stream: _Stream | None = None
-    ) -> None:
-        if self._current_device() != self.device:
-            with self._cupy.cuda.Device(self.device):
-                return self.launch(launch, parameters, stream)
-        call, *arguments = self._prepared(launch, parameters)
-        call(*arguments, stream)
+    def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
+        self.launcher([(launch, parameters)])((launch.grid[0], launch.shared_bytes))
 
-    def player(self, script: Script) -> Player:
-        workspace_bytes, layouts = script.workspace_bytes, [_sized(*r) for r in script.results]
-        launch_all = self.launcher(script)
-        device, current_device, allocate = self.device, self._current_device, self._allocate
-        ndarray, current_stream = self._cupy.ndarray, self._cupy.cuda.get_current_stream
+    def launcher(self, launches: Launches, stream_of: StreamOf | None = None) -> Launcher:
+        device, current_device = self.device, self._current_device
+        current_stream = stream_of or self._current_stream
+        prepared = [self._prepared(*pair) for pair in launches]
 
-        def play(addresses: list[int]) -> list[Any]:
+        def launch_all(*shapes: tuple[int, int]) -> None:
             if current_device() != device:
                 with self._cupy.cuda.Device(device):
-                    return play(addresses)
-            results = []
-            for size, shape, dtype, strides in layouts:
-                memory = allocate(size)
-                addresses.append(memory.ptr)
-                results.append(ndarray(shape, dtype, memory, strides))
-            if workspace_bytes:
-                workspace = allocate(workspace_bytes)
-                addresses.append(workspace.ptr)
-            launch_all(addresses, current_stream(device))
-            return results
-
-        return play
-
-    def launcher(self, script: Script) -> Callable[[list[int], Any], None]:
-        """The function that queues a script's kernels, given its arrays' addresses and a stream.
-
-        This device must be current when that is called.
-        """
-        pointers, lock = script.pointers, threading.Lock()
-        with self._cupy.cuda.Device(self.device):
-            launches = [self._prepared(*pair) for pair in script.launches]
-
-        def launch_all(addresses: list[int], stream: Any) -> None:
-            with lock:  # callers share the parameters
-                for words, word, array, offset in pointers:
-                    words[word] = addresses[array] + offset
-                for call, all_threads, arguments, shared_bytes, threads in launches:
-                    call(all_threads, arguments, shared_bytes, threads, stream)
+                    return launch_all(*shapes)
+            stream = current_stream(device)
+            for number, (blocks, shared_bytes) in enumerate(shapes):
+                function, call, arguments, threads = prepared[number]
+                if shared_bytes > function.shared_bytes:
+                    function.allow_shared(shared_bytes)
+                call(blocks * threads, arguments, shared_bytes, threads, stream)
 
         return launch_all
 
     def _prepared(self, launch: Launch, parameters: ctypes.Structure) -> tuple[Any, ...]:
         """CuPy's launcher and its arguments, which follow later changes to `parameters`."""
-        kernel, grid, block, shared_bytes = launch
+        kernel, grid, block, _ = launch
         assert grid[1:] == block[1:] == (1, 1)
         function = self._functions.get(kernel)
         if function is None:
-            loaded = _Function(load_function(kernel), ctypes.sizeof(parameters))
+            with self._cupy.cuda.Device(self.device):
+                loaded = _Function(load_function(kernel), ctypes.sizeof(parameters))
             function = self._functions.setdefault(kernel, loaded)
-        if shared_bytes > function.shared_bytes:
-            function.allow_shared(shared_bytes)
-        return (
-            function.call,
-            grid[0] * block[0],
-            function.arguments(parameters),
-            shared_bytes,
-            block[0],
-        )
-
-
-def _sized(shape: Shape, dtype: DType, strides: Shape) -> tuple[int, Shape, type, Shape | None]:
-    """CuPy makes an array soonest from a scalar type, and with None for the strides of C order."""
-    is_plain = 0 not in shape and strides == dense_strides(shape, dtype.itemsize, False)
-    return prod(shape) * dtype.itemsize, shape, dtype.type, None if is_plain else strides
+        return function, function.call, function.arguments(parameters), block[0]
 
 
 @cache
@@ -245,21 +195,8 @@ def on_external_stream(pointer: int, device: int) -> Iterator[None]:
         yield
 
 
-def launch_on_stream(
-    launch: Launch, parameters: ctypes.Structure, device: int, stream_pointer: int
-) -> None:
-    """Queue a kernel on another framework's stream."""
-    cupy_runtime(device).launch(launch, parameters, _Stream(stream_pointer))
-
-
-def launcher_on_stream(script: Script, device: int) -> Callable[[list[int], int], None]:
-    """As `launch_on_stream`, for all the kernels of a script."""
-    launch_all, cuda = cupy_runtime(device).launcher(script), load_cupy().cuda
-
-    def launch_there(addresses: list[int], stream_pointer: int) -> None:
-        if cuda.runtime.getDevice() == device:
-            return launch_all(addresses, _Stream(stream_pointer))
-        with cuda.Device(device):
-            return launch_all(addresses, _Stream(stream_pointer))
-
-    return launch_there
+def launcher_on_stream(
+    launches: Launches, device: int, pointer_of: Callable[[int], int]
+) -> Launcher:
+    """For another framework's current stream, whose pointer it gives for a device."""
+    return cupy_runtime(device).launcher(launches, lambda device: _Stream(pointer_of(device)))

@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 from roikernels._backends.cuda.runtime import tuning
-from roikernels._core.device import DType, Kernel, Launch, Runtime
+from roikernels._core.device import DType, Fields, Kernel, Launch, Runtime
+from roikernels._core.symbols import largest, pinned
 
 Defines = dict[str, str | int]
 
@@ -22,13 +23,15 @@ TYPE_NAMES = (
 
 F = TypeVar("F", bound=Callable[..., Any])
 _plan_caches: list[Any] = []
-_new_launch = partial(tuple.__new__, Launch)  # without a named tuple's Python frame
 
 
 def planned(function: F) -> F:
-    """Cache a pure function of its arguments and of the tuning constants."""
-    _plan_caches.append(lru_cache(maxsize=512)(function))
-    return cast(F, _plan_caches[-1])
+    """Cache a pure function of its arguments and of the tuning constants.
+
+    A compiled call holds only for the arguments that it was traced with, so pass no bare size.
+    """
+    _plan_caches.append(cached := lru_cache(maxsize=512)(function))
+    return cast(F, wraps(function)(lambda *arguments: cached(*pinned(arguments))))
 
 
 def forget_plans() -> None:
@@ -44,29 +47,29 @@ class Plan:
     among a few, so a detector's changing sizes neither plan nor compile anew.
     """
 
-    __slots__ = ("block", "kernel", "max_grid", "parameters")
+    __slots__ = ("block", "kernel", "max_grid", "template")
 
     def __init__(self, file: str, name: str, defines: Defines, template: ctypes.Structure) -> None:
-        self.kernel = Kernel(file, name, tuple(defines.items()))
+        self.kernel, self.template = Kernel(file, name, tuple(defines.items())), template
         self.block, self.max_grid = (int(defines["THREADS"]), 1, 1), tuning.MAX_GRID
-        self.parameters: Callable[[], Any] = partial(type(template).from_buffer_copy, template)
 
-    def launch(self, runtime: Runtime, blocks: int, parameters: Any, shared_bytes: int = 0) -> None:
+    def launch(self, runtime: Runtime, blocks: int, fields: Fields, shared_bytes: int = 0) -> None:
         """Queue the kernel, which strides over any blocks beyond the largest grid."""
-        grid = (blocks if blocks < self.max_grid else self.max_grid, 1, 1)
-        runtime.launch(_new_launch((self.kernel, grid, self.block, shared_bytes)), parameters)
+        grid = (min(blocks, self.max_grid), 1, 1)
+        launch = Launch(self.kernel, grid, self.block, shared_bytes)
+        runtime.launch_with(launch, self.template, fields)
 
     def launch_each(
-        self, runtime: Runtime, blocks: int, parameters: Any, shared_bytes: int = 0
+        self, runtime: Runtime, blocks: int, fields: Fields, shared_bytes: int = 0
     ) -> None:
-        """Queue a kernel that does not stride, but starts at `parameters.first_block`.
+        """Queue a kernel that does not stride, but starts at its parameter `first_block`.
 
         From a loop around a long kernel the compiler hoists so much that it slows or spills.
         """
-        self.launch(runtime, blocks, parameters, shared_bytes)
-        while (blocks := blocks - self.max_grid) > 0:
-            parameters.first_block += self.max_grid
-            self.launch(runtime, blocks, parameters, shared_bytes)
+        self.launch(runtime, blocks, fields, shared_bytes)
+        first = 0
+        while (first := first + self.max_grid) < blocks:
+            self.launch(runtime, blocks - first, fields | {"first_block": first}, shared_bytes)
 
 
 class Constant(ctypes.Structure):
@@ -86,12 +89,11 @@ class Divisor(ctypes.Structure):
     )
 
 
-@lru_cache(maxsize=4096)
-def divisor(value: int) -> Divisor:
-    """Prepare division by `value`, which is at least 1, as a multiplication and a shift."""
+def divisor(value: int) -> tuple[int, int, int, int]:
+    """The `Divisor` for `value`, which is at least 1: a multiplication and a shift."""
     shift = (value - 1).bit_length()
     excess = (1 << shift) - value
-    return Divisor(value, (excess << 64) // value + 1, (excess << 32) // value + 1, shift)
+    return value, (excess << 64) // value + 1, (excess << 32) // value + 1, shift
 
 
 @cache
@@ -118,7 +120,7 @@ def alignment(addresses: int) -> int:
 
 def vector_width(itemsize: int, aligned_to: int, *counts: int) -> int:
     """The most elements per access that the alignment allows and that divides every count."""
-    bits = max(aligned_to // itemsize, 1)
+    bits = largest(aligned_to // itemsize, 1)
     for count in counts:
         bits |= count
     return bits & -bits
@@ -126,15 +128,15 @@ def vector_width(itemsize: int, aligned_to: int, *counts: int) -> int:
 
 def aligned(size: int) -> int:
     """The next offset in an allocation that is as well aligned as an allocation."""
-    return -(-size // 256) * 256
+    return (size + 255) & -256
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+    return (numerator + (denominator - 1)) // denominator
 
 
 def power_of_two_at_least(value: int) -> int:
-    return 1 << max(value - 1, 0).bit_length()
+    return 1 << largest(value - 1, 0).bit_length()
 
 
 def power_of_two_at_most(value: int) -> int:

@@ -1,180 +1,147 @@
-"""The allocations and launches of one call, recorded on stand-in arrays and played on real ones."""
+"""The allocations and launches of one call, recorded on symbols and compiled to one function."""
 
 import ctypes
-from collections.abc import Callable
-from functools import cache, partial
+import struct
+import threading
+from collections.abc import Callable, Iterator
 from math import prod
-from operator import itemgetter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from roikernels._backends.cuda.runtime.launching import aligned
 from roikernels._core.device import (
     DeviceArray,
     DType,
-    HostArray,
+    Fields,
+    HostStandIn,
     Launch,
-    Player,
     Runtime,
-    Script,
     Shape,
+    filled,
 )
-from roikernels._core.layout import byte_range
+from roikernels._core.layout import dense_strides
+from roikernels._core.symbols import NotRecordable, Program, Stage, Symbol, mapped, value_of
 
-_ARRAY_BITS = 48  # a stand-in's address is its number, and then an offset of this many bits
-_MIDDLE = 1 << (_ARRAY_BITS - 1)  # where it starts, since strides can be negative
-
-
-class NotRecordable(Exception):
-    """The call launches nothing, or depends on more than the shapes and places of its arrays."""
+_ALIGNED_ADDRESS = 2**40
 
 
-class _StandIn(DeviceArray):
-    __slots__ = ()
+class Owner:
+    """Stands for the framework's array of an input or a result."""
 
-    def __getitem__(self, index: slice) -> "_Piece":
-        return _Piece(self, index)
+    def __init__(self, symbol: Symbol) -> None:
+        self.symbol = symbol
 
-
-class _Piece(NamedTuple):
-    """Some rows of a result, or as many of the first as another array says."""
-
-    whole: DeviceArray
-    rows: slice | DeviceArray
-
-
-class Playback:
-    """A recorded call. Its result is `arrange` of what `play` returns, followed by any `out`."""
-
-    __slots__ = ("_clashes", "_out_number", "arrange", "play")
-
-    def __init__(
-        self,
-        play: Player,
-        arrange: Callable[[list[Any]], Any],
-        inputs: list[DeviceArray],
-        out: DeviceArray | None,
-    ) -> None:
-        self.play, self.arrange = play, arrange
-        # Each input, with the two distances from `out` between which they share memory.
-        self._clashes: list[tuple[int, int, int]] = []
-        if out is not None:
-            self._out_number = inputs.index(out)
-            ranges = [byte_range(a.shape, a.strides, a.dtype.itemsize) for a in inputs]
-            out_start, out_end = ranges[self._out_number]
-            self._clashes = [
-                (number, out_start - end, out_end - start)
-                for number, (start, end) in enumerate(ranges)
-                if number != self._out_number
-            ]
-
-    def out_overlaps(self, addresses: list[int]) -> bool:
-        out = addresses[self._out_number]
-        for number, low, high in self._clashes:  # noqa: SIM110 - spares a generator
-            if low < addresses[number] - out < high:
-                return True
-        return False
+    def __getitem__(self, rows: slice) -> Symbol:
+        ends = rows.start, rows.stop
+        return self.symbol.program.statement("{name} = {}[{}:{}]", self.symbol, *ends)
 
 
 class Recorder(Runtime):
-    """A `Runtime` that only takes notes. Every input gets its stand-in before the call."""
+    """A `Runtime` that only takes notes, on behalf of `real`."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.device, self._runtime = runtime.device, runtime
-        self._arrays: list[DeviceArray] = []
-        self._input_count = 0
+    def __init__(self, program: Program, real: Runtime) -> None:
+        self.device, self.real, self._program = real.device, real, program
+        self._new: list[Any] = []
         self._launches: list[tuple[Launch, ctypes.Structure]] = []
-
-    def stand_in(self, array: DeviceArray) -> DeviceArray:
-        self._input_count += 1
-        fake = self.empty(array.shape, array.dtype, array.strides)
-        fake.pointer += array.pointer % 16  # plans depend on the alignment
-        return fake
+        self._writes: list[tuple[Any, ...]] = []  # each a function and its arguments
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
-        pointer = (len(self._arrays) << _ARRAY_BITS) + _MIDDLE
-        array = _StandIn(pointer, shape, strides, dtype, self, None)
-        array.owner = array
-        self._arrays.append(array)
+        # These get their lines once it is known which arrays are results.
+        pointer: Any = Symbol(self._program, _ALIGNED_ADDRESS, [], Stage.ALLOCATED)
+        owner = Owner(Symbol(self._program, None, [], Stage.ALLOCATED))
+        self._new.append(array := DeviceArray(pointer, shape, strides, dtype, self, owner))
         return array
 
-    def upload(self, host: HostArray) -> NoReturn:
-        raise NotRecordable
+    def upload(self, host: Any) -> DeviceArray:
+        if type(host) is not HostStandIn:
+            raise NotRecordable
+        program, shape, dtype = self._program, host.shape, host.dtype
+        pointer: Any = Symbol(program, _ALIGNED_ADDRESS, [], Stage.ALLOCATED)
+        pattern = "{name}_held = {}({}); {name} = {name}_held.pointer"
+        program.define(pointer, pattern, self.real.upload, host.symbol)
+        strides = dense_strides(shape, dtype.itemsize, False)
+        return DeviceArray(pointer, shape, strides, dtype, self, None)
 
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
-        self._launches.append((launch, type(parameters).from_buffer_copy(parameters)))
+        raise NotRecordable
 
-    def first_rows(self, array: DeviceArray, count: DeviceArray) -> _Piece:
-        return _Piece(array, count)
+    def launch_with(self, launch: Launch, template: ctypes.Structure, fields: Fields) -> None:
+        parameters = filled(template, _values(fields))
+        self._launches.append((launch, parameters))
+        if varying := sorted(_symbols_in(type(template), 0, fields), key=lambda item: item[0]):
+            # One call writes them all, and the constant bytes between them.
+            start = end = varying[0][0]
+            layout, values = "=", list[Any]()
+            for offset, code, symbol in varying:
+                if offset > end:
+                    layout += f"{offset - end}s"
+                    values.append(bytes(parameters)[end:offset])
+                layout, end = layout + code, offset + struct.calcsize(f"={code}")
+                values.append(symbol)
+            self._writes.append((struct.Struct(layout).pack_into, parameters, start, *values))
 
-    def playback(self, returned: Any, out: DeviceArray | None) -> Playback:
-        """The call, given what it returned and the stand-in for any `out`."""
+    def first_rows(self, array: DeviceArray, count: DeviceArray) -> Symbol:
+        owners = array.owner.symbol, count.owner.symbol
+        return self._program.statement("{name} = {}[:{}.item()]", *owners)
+
+    def compiled(self, inputs: list[Symbol], returned: Any) -> Callable[..., Any]:
+        """A function of the `inputs` that repeats the call, or else returns None."""
         if not self._launches:
-            raise NotRecordable  # a player would load CuPy, which an empty call does not need
-        if type(self._runtime).player is Runtime.player:
-            raise NotRecordable  # it runs no kernels
-        inputs = self._arrays[: self._input_count]
-        results: list[DeviceArray] = []
-        arrange = _arrangement(returned, out, results)
-        kept = [*inputs, *results]
-        homes = {array: (number, 0) for number, array in enumerate(kept)}
-        workspace_bytes = 0
-        for array in self._arrays:
-            if array not in homes:
-                homes[array] = len(kept), workspace_bytes
-                workspace_bytes += aligned(prod(array.shape) * array.dtype.itemsize or 1)
+            raise NotRecordable  # a launcher would load CuPy, which an empty call does not need
+        program = self._program
+        results = mapped(lambda item: item.symbol if type(item) is Owner else item, returned)
+        ending = program.statement("return {}", results)
+        self._allocate({s.name for need in ending.needs for s in (need, *need.needs)})
+        shapes = [(launch.grid[0], launch.shared_bytes) for launch, _ in self._launches]
+        launch_all = self.real.launcher(mapped(value_of, self._launches))
+        calls = [*self._writes, (launch_all, *shapes)]
+        pattern = "; ".join(["{}(" + "{}, " * (len(call) - 1) + ")" for call in calls])
+        given = [item for call in calls for item in call]
+        # Threads share the parameters.
+        launching = program.statement("with {}: " + pattern, threading.Lock(), *given)
+        # Only ctypes cuts a number down to its field, so the planned call takes such a size.
+        lines = ["try:", *[f"  {line}" for line in program.lines([launching, ending])]]
+        lines.append(f"except {program.source(struct.error, [])}: return None")
+        header = f"def play({', '.join([symbol.name for symbol in inputs])}):"
+        exec(compile("\n  ".join([header, *lines]), "<replay>", "exec"), program.constants)
+        play: Callable[..., Any] = program.constants.pop("play")
+        return play
 
-        pointers = []
-        for _, parameters in self._launches:
-            words = memoryview(parameters).cast("B").cast("Q")
-            for word in [offset // words.itemsize for offset in _pointer_offsets(type(parameters))]:
-                if address := words[word]:
-                    array = self._arrays[address >> _ARRAY_BITS]
-                    number, start = homes[array]
-                    pointers.append((words, word, number, start + address - array.pointer))
-        layouts = [(array.shape, array.dtype, array.strides) for array in results]
-        script = Script(len(inputs), layouts, workspace_bytes, self._launches, pointers)
-        return Playback(self._runtime.player(script), arrange, inputs, out)
-
-
-def _arrangement(
-    returned: Any, out: DeviceArray | None, results: list[DeviceArray]
-) -> Callable[[list[Any]], Any]:
-    """List the new arrays in `returned`, and give a function that nests others likewise."""
-    if returned is out:
-        return itemgetter(-1)
-    if isinstance(returned, _Piece):
-        whole, rows = _arrangement(returned.whole, out, results), returned.rows
-        if isinstance(rows, slice):
-            return lambda owners: whole(owners)[rows]
-        count = _arrangement(rows, out, results)
-        return lambda owners: whole(owners)[: count(owners).item()]
-    if isinstance(returned, DeviceArray):
-        if returned not in results:
-            results.append(returned)
-        return itemgetter(results.index(returned))
-    kind, first = type(returned), len(results)
-    items = [_arrangement(item, out, results) for item in returned]
-    own = slice(first, len(results))
-
-    def gather_each(owners: list[Any]) -> list[Any]:
-        return [item(owners) for item in items]
-
-    gather: Callable[[list[Any]], Any]
-    gather = itemgetter(own) if list(returned) == results[own] else gather_each
-    if kind is list:
-        return gather
-    make = partial(tuple.__new__, kind)  # a named tuple's _make, without its Python frame
-    return lambda owners: make(gather(owners))
+    def _allocate(self, results: set[str]) -> None:
+        """Each result gets memory of its own, and all other arrays share one workspace."""
+        program, workspace = self._program, Symbol(self._program, None, [], Stage.ALLOCATED)
+        end: Any = 0
+        for array in self._new:
+            size, owner = prod(array.shape) * array.dtype.itemsize, array.owner.symbol
+            if owner.name in results:
+                given = self.real.allocate, size, array.shape, array.dtype, array.strides
+                pattern = f"{owner.name}, {{name}} = {{}}({{}}, {{}}, {{}}, {{}})"
+                program.define(array.pointer, pattern, *given)
+                owner.needs.append(array.pointer)
+            else:
+                program.define(array.pointer, "{name} = {} + {}", workspace, end)
+                end += aligned(size or 1)
+        program.define(workspace, "held, {name} = {}({})", self.real.reserve, end)
 
 
-@cache
-def _pointer_offsets(kind: Any) -> list[int]:
-    if kind is ctypes.c_void_p:
-        return [0]
-    if issubclass(kind, ctypes.Array):
+def _values(fields: Fields) -> Fields:
+    return {
+        name: _values(value) if type(value) is dict else mapped(value_of, value)
+        for name, value in fields.items()
+    }
+
+
+def _symbols_in(kind: Any, offset: int, value: Any) -> Iterator[tuple[int, str, Symbol]]:
+    """Those that a ctypes type is filled with, each after its place and its code in `struct`."""
+    if type(value) is Symbol:
+        code = {4: "i", 8: "q"}[ctypes.sizeof(kind)]
+        yield offset, code if kind(-1).value < 0 else code.upper(), value
+    elif isinstance(value, tuple) and issubclass(kind, ctypes.Array):
         item: Any = kind._type_
-        members = [(at, item) for at in range(0, ctypes.sizeof(kind), ctypes.sizeof(item))]
-    else:
-        fields = [field for base in kind.__mro__ for field in vars(base).get("_fields_", ())]
-        members = [(getattr(kind, name).offset, member) for name, member in fields]
-    return [start + offset for start, member in members for offset in _pointer_offsets(member)]
+        for number, each in enumerate(value):
+            yield from _symbols_in(item, offset + number * ctypes.sizeof(item), each)
+    elif isinstance(value, tuple | dict):
+        members = dict(kind._fields_)
+        for name, each in (
+            value.items() if type(value) is dict else zip(members, value, strict=False)
+        ):
+            yield from _symbols_in(members[name], offset + getattr(kind, name).offset, each)

@@ -5,7 +5,7 @@ from typing import Any
 
 from roikernels._backends.cuda.boxes.normalise import (
     PLACE_BYTES,
-    BoxList,
+    Boxes,
     NormaliseParams,
     level_groups,
     normalise,
@@ -29,6 +29,7 @@ from roikernels._core.backend import RoiJob
 from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, SAMPLE_SLACK, Cropping
 from roikernels._core.device import DeviceArray, DType, Runtime, Shape
 from roikernels._core.layout import byte_range
+from roikernels._core.symbols import largest
 from roikernels._core.types import FLOAT64, UINT8
 
 FRAME_BYTES = 96  # the largest CropFrame
@@ -147,11 +148,10 @@ class Crop:
         # The frames, the numbers and the places, in that order.
         memory = runtime.empty((count * (FRAME_BYTES + NUMBERS_BYTES + PLACE_BYTES),), UINT8, (1,))
         numbers = memory.pointer + count * FRAME_BYTES
-        plan = plan_prepare(cropping)
-        params = plan.parameters()
-        params.frames, params.matrix, params.width = memory.pointer, matrix.pointer, used.pointer
+        fields = {"frames": memory.pointer, "matrix": matrix.pointer, "width": used.pointer}
         job = RoiJob(cropping, regions, None, (picture.shape,), out.shape, cropping.real, False)
-        normalise(runtime, job, BoxList(numbers, numbers + count * NUMBERS_BYTES), plan, params)
+        dense = Boxes(numbers, numbers + count * NUMBERS_BYTES)
+        normalise(runtime, job, dense, plan_prepare(cropping), fields)
 
         (_, height, width, _), size = picture.shape, picture.dtype.itemsize
         per_image, per_row, *steps = [
@@ -160,14 +160,14 @@ class Crop:
         ]
         depth, (rows, columns) = len(cropping.channels), cropping.size
         start, end = byte_range(picture.shape, picture.strides, size)
-        largest = max((end - start) // size, count * depth * rows * columns)
-        facts = tuple(steps), abs(per_row) >= WORDS_BYTES, largest > runtime_tuning.NARROW_OFFSETS
+        most = largest((end - start) // size, count * depth * rows * columns)
+        facts = tuple(steps), abs(per_row) >= WORDS_BYTES, most > runtime_tuning.NARROW_OFFSETS
+        tiles = count * ceil_div(columns, WARP) * ceil_div(rows, tuning.CROP_RUN)
+        fields = {"frames": memory.pointer, "picture": picture.pointer, "tiles": tiles}
+        fields.update(per_image=per_image, per_row=per_row, per_pixel=steps[0])
+        fields.update(height=height, width=width)
+        channel_bytes = (rows * columns if cropping.channels_first else 1) * out.dtype.itemsize
         for first in range(0, depth, MOST_CHANNELS):
             plan = plan_sample(cropping, first, picture.dtype, *facts)
-            params = plan.parameters()
-            params.frames, params.picture = memory.pointer, picture.pointer
-            params.out = out.pointer + first * params.out_per_channel * out.dtype.itemsize
-            params.per_image, params.per_row, params.per_pixel = per_image, per_row, steps[0]
-            params.height, params.width = height, width
-            params.tiles = tiles = count * params.tiles_x.value * params.tiles_y.value
-            plan.launch_each(runtime, ceil_div(tiles * WARP, plan.block[0]), params)
+            fields["out"] = out.pointer + first * channel_bytes
+            plan.launch_each(runtime, ceil_div(tiles * WARP, plan.block[0]), fields)

@@ -1,17 +1,14 @@
 """The warp engine: bilinear samples through a rotation or a homography."""
 
-from typing import Any
-
-from roikernels._backends.cuda.boxes.normalise import PLACE_BYTES, BoxList, normalise
+from roikernels._backends.cuda.boxes.normalise import PLACE_BYTES, Boxes, normalise
 from roikernels._backends.cuda.boxes.problem import problem_of
 from roikernels._backends.cuda.boxes.tiling import has_long_sums
 from roikernels._backends.cuda.copying import engine as copying
-from roikernels._backends.cuda.runtime.launching import Plan, alignment, divisor
+from roikernels._backends.cuda.runtime.launching import alignment, ceil_div, divisor
 from roikernels._backends.cuda.warp import tuning
 from roikernels._backends.cuda.warp.plans import (
     BOUNDS_BYTES,
     FRAME_BYTES,
-    BoxExtras,
     batches_per_box,
     plan_backward,
     plan_forward,
@@ -19,7 +16,7 @@ from roikernels._backends.cuda.warp.plans import (
     samples_per_bin,
 )
 from roikernels._core.backend import RoiJob
-from roikernels._core.device import DeviceArray, Runtime
+from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.types import FLOAT32, UINT8
 
 NUMBERS_BYTES = 64  # of the largest box
@@ -38,22 +35,18 @@ class WarpEngine:
         size = count * (BOUNDS_BYTES + FRAME_BYTES + NUMBERS_BYTES + PLACE_BYTES)
         self.memory = runtime.empty((size,), UINT8, (1,))
         numbers = self.memory.pointer + count * (BOUNDS_BYTES + FRAME_BYTES)
-        self.boxes = BoxList(numbers, numbers + count * NUMBERS_BYTES, count)
+        self.boxes = Boxes(numbers, numbers + count * NUMBERS_BYTES, count)
 
-    def _prepare(self, user: Plan, extras: tuple[DeviceArray, ...] = ()) -> Any:
-        """Make the frames, and any matrices and widths. Returns the parameters of `user`."""
-        plan = plan_prepare(self.problem)
-        params, users = plan.parameters(), user.parameters()
-        warp = params.warp
-        warp.boxes = self.boxes
-        params.bounds = bounds = self.memory.pointer
-        warp.frames = params.frames = bounds + self.job.output_shape[0] * BOUNDS_BYTES
-        _, _, warp.height, warp.width = self.job.shapes[0]
+    def _prepare(self, extras: tuple[DeviceArray, ...] = ()) -> Fields:
+        """Make the frames, and any matrices and widths. Returns the fields that tell of them."""
+        (_, _, height, width), bounds = self.job.shapes[0], self.memory.pointer
+        frames = bounds + self.job.output_shape[0] * BOUNDS_BYTES
+        warp = {"boxes": self.boxes, "frames": frames, "height": height, "width": width}
+        fields: Fields = {"warp": warp, "frames": frames, "bounds": bounds}
         if extras:
-            params.extras = BoxExtras(extras[1].pointer, extras[2].pointer)
-        normalise(self.runtime, self.job, self.boxes, plan, params)
-        users.warp = warp
-        return users
+            fields["extras"] = extras[1].pointer, extras[2].pointer
+        normalise(self.runtime, self.job, self.boxes, plan_prepare(self.problem), fields)
+        return {"warp": warp}
 
     def forward(
         self, maps: list[DeviceArray], out: DeviceArray, extras: tuple[DeviceArray, ...]
@@ -80,15 +73,12 @@ class WarpEngine:
             transposed,
             in_words,
         )
-        params = self._prepare(plan, extras)
+        fields, blocks = self._prepare(extras), ceil_div(bins, block_bins)
         if transposed:
             source = copying.reordered(self.runtime, source, True)
-        params.map, params.out = source.pointer, out.pointer
-        if extras:
-            params.mask = extras[0].pointer
-        blocks = (bins - 1) // block_bins + 1
-        params.blocks_per_chunk, params.bins, params.blocks = divisor(blocks), bins, blocks * chunks
-        plan.launch(self.runtime, blocks * chunks, params)
+        fields.update(map=source.pointer, out=out.pointer, mask=extras[0].pointer if extras else 0)
+        fields.update(blocks_per_chunk=divisor(blocks), bins=bins, blocks=blocks * chunks)
+        plan.launch(self.runtime, blocks * chunks, fields)
 
     def backward(
         self, grad: DeviceArray, grad_maps: list[DeviceArray], argmax: DeviceArray | None
@@ -97,9 +87,8 @@ class WarpEngine:
         aligned_to, terms = alignment(grad.pointer | target.pointer), batches_per_box(problem[0])
         long_sums = job.real == FLOAT32 and has_long_sums(target.shape, job.output_shape[0], terms)
         plan, tiling = plan_backward(problem, grad.dtype, target.dtype, aligned_to, long_sums)
-        params = self._prepare(plan)
-        params.grad, params.grad_map = grad.pointer, target.pointer
-        tiling.launch(self.runtime, plan, params, self.boxes, job.shapes, self.memory.pointer)
+        fields = self._prepare() | {"grad": grad.pointer, "grad_map": target.pointer}
+        tiling.launch(self.runtime, plan, fields, self.boxes, job.shapes, self.memory.pointer)
 
     def geometry_gradient(
         self, grad: DeviceArray, maps: list[DeviceArray], out: DeviceArray

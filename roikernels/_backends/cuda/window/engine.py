@@ -3,10 +3,11 @@
 from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import VECTOR_BYTES
 from roikernels._backends.cuda.window import general, patch, whole
-from roikernels._backends.cuda.window.job import WindowArrays, WindowJob, WindowProblem
+from roikernels._backends.cuda.window.job import WindowJob, WindowProblem
 from roikernels._backends.cuda.window.whole import is_global
 from roikernels._core.device import DeviceArray, Runtime
 from roikernels._core.geometry import Window, WindowAxis
+from roikernels._core.symbols import largest
 
 
 def simplified(given: tuple[WindowAxis, ...]) -> tuple[WindowAxis, ...]:
@@ -51,7 +52,7 @@ def pool(
     job = WindowJob(
         runtime,
         problem,
-        WindowArrays(
+        (
             source.pointer,
             target.pointer,
             *((index, 0) if backward else (0, index)),
@@ -60,7 +61,7 @@ def pool(
         simplified(window.axes),
         images if channels_last else images * channels,
         window.count_padding,
-        max(cells, outputs) > gpu.NARROW_OFFSETS,
+        largest(cells, outputs) > gpu.NARROW_OFFSETS,
     )
     if whole.suits(job):
         whole.launch(job)

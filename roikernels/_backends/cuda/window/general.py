@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 
 from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import (
@@ -23,7 +22,9 @@ from roikernels._backends.cuda.window.job import (
     counted,
     sizes,
 )
+from roikernels._core.device import Fields, filled
 from roikernels._core.geometry import WindowAxis
+from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import UINT8
 
 LARGEST_CELL_BYTES = 16  # a float64 maximum and its 64-bit argmax
@@ -75,35 +76,35 @@ class AnyParams(ctypes.Structure):
     )
 
 
-_write_sizes = struct.Struct("6q").pack_into  # the first fields of an AxisGeometry
+def ratio(numerator: int, denominator: int) -> tuple[int, int, int, int]:
+    """The values of a `Ratio`."""
+    left = numerator % denominator
+    return numerator // denominator, left, denominator, (left << 64) // denominator
 
 
-def ratio(numerator: int, denominator: int) -> Ratio:
-    whole, left = divmod(numerator, denominator)
-    return Ratio(whole, left, denominator, (left << 64) // denominator)
-
-
-@planned
-def spacing(stride: int, dilation: int) -> AnyAxis:
-    """An axis with the fields that do not depend on its length."""
-    axis, common_factor = AnyAxis(), math.gcd(stride, dilation)
-    windows, period = axis.windows, dilation // common_factor
-    windows.stride, windows.dilation = divisor(stride), divisor(dilation)
-    windows.common_factor, windows.period = divisor(common_factor), divisor(period)
-    windows.inverse_stride = ratio(pow(stride // common_factor, -1, period), period)
-    return axis
-
-
-def axis_params(axis: WindowAxis, backward: bool, count_padding: bool) -> AnyAxis:
+def axis_fields(axis: WindowAxis, backward: bool, count_padding: bool) -> Fields:
+    """Those of an `AnyAxis`, except its workers."""
     length, outputs, kernel, stride, before, _, dilation = axis
-    params = AnyAxis.from_buffer_copy(spacing(stride, dilation))
-    _write_sizes(params, 0, length, kernel, before, *counted(axis, count_padding), outputs)
+    windows: Fields = {"length": length, "kernel": kernel, "before": before, "outputs": outputs}
+    windows["counted_begin"], windows["counted_end"] = counted(axis, count_padding)
+    shared = common_factor(axis)
+    period = dilation // shared
+    windows.update(stride=divisor(stride), dilation=divisor(dilation))
+    windows.update(common_factor=divisor(shared), period=divisor(period))
+    windows["inverse_stride"] = ratio(
+        pow(int(stride) // shared, -1, period) if period > 1 else 0, period
+    )
     if kernel == 0:
-        params.windows.cells_per_window = ratio(length, outputs)
-        params.windows.windows_per_cell = ratio(outputs, length)
-    params.source_size, target_size = sizes(axis, backward)
-    params.target_size = divisor(target_size)
-    return params
+        windows.update(
+            cells_per_window=ratio(length, outputs), windows_per_cell=ratio(outputs, length)
+        )
+    source_size, target_size = sizes(axis, backward)
+    return {"windows": windows, "source_size": source_size, "target_size": divisor(target_size)}
+
+
+def common_factor(axis: WindowAxis) -> int:
+    """Of the stride and the dilation. That of adaptive windows is 1, whose stride is a size."""
+    return 1 if axis.dilation == 1 else math.gcd(axis.stride, axis.dilation)
 
 
 def most_sources(axis: WindowAxis, backward: bool) -> int:
@@ -111,9 +112,8 @@ def most_sources(axis: WindowAxis, backward: bool) -> int:
     if axis.kernel == 0:
         return ceil_div(*sizes(axis, backward))
     if backward:
-        common_factor = math.gcd(axis.stride, axis.dilation)
-        return min(ceil_div(axis.kernel * common_factor, axis.stride), axis.outputs)
-    return min(axis.kernel, ceil_div(axis.length, axis.dilation))
+        return smallest(ceil_div(axis.kernel * common_factor(axis), axis.stride), axis.outputs)
+    return smallest(axis.kernel, ceil_div(axis.length, axis.dilation))
 
 
 def log2(value: int) -> int:
@@ -124,9 +124,9 @@ def log2(value: int) -> int:
 def share_out(sources: list[int], bits: int, first_along_x: int) -> list[int]:
     """Give 2^bits workers to the axes: some to x, to read neighbours, then outermost first."""
     shares = [0] * len(sources)
-    shares[-1] = min(bits, first_along_x, (sources[-1] - 1).bit_length())
+    shares[-1] = smallest(bits, first_along_x, (sources[-1] - 1).bit_length())
     for axis, count in enumerate(sources):
-        shares[axis] += min(bits - sum(shares), (count - 1).bit_length() - shares[axis])
+        shares[axis] += smallest(bits - sum(shares), (count - 1).bit_length() - shares[axis])
     return shares
 
 
@@ -142,8 +142,8 @@ def plan_any(
         "UNROLL": tuning.ANY_SCALAR_UNROLL if long_rows else tuning.ANY_UNROLL,
         "THREADS": tuning.ANY_THREADS,
     }
-    absent = axis_params(WindowAxis(1, 1, 1), False, False)
-    params = AnyParams(z=absent, y=absent, packs=divisor(problem.inner // width))
+    absent = axis_fields(WindowAxis(1, 1, 1), False, False)
+    params = filled(AnyParams(packs=divisor(problem.inner // width)), {"z": absent, "y": absent})
     first, second = (
         problem.plan("window/general.cu", name, params, is_wide, defines)
         for name in ("window_any", "window_finish")
@@ -166,33 +166,34 @@ def launch(job: WindowJob) -> None:
     taps, along_row = math.prod(sources), sources[-1]
 
     # Windows that lie far apart along x get lanes even on a full GPU, so that reads coalesce.
-    gap = min(source_size // target_size, along_row)
-    coalescing_bits = log2(min(gap // tuning.ANY_UNROLL, WARP // packs))
+    gap = smallest(source_size // target_size, along_row)
+    coalescing_bits = log2(smallest(gap // tuning.ANY_UNROLL, WARP // packs))
     busy_threads = gpu.MULTIPROCESSORS * tuning.BUSY_THREADS * (2 if width == 1 else 1)
     least_taps, least_split_taps = tuning.LEAST_TAPS_PER_WORKER, tuning.LEAST_TAPS_PER_SPLIT_WORKER
     run = power_of_two_at_least(packs)
-    most_lane_bits = log2(min(threads // min(run, tuning.LEAST_CHANNEL_RUN), tuning.MOST_LANES))
+    most_lane_bits = log2(
+        smallest(threads // smallest(run, tuning.LEAST_CHANNEL_RUN), tuning.MOST_LANES)
+    )
     filling = busy_threads // items
-    lane_bits = min(max(log2(min(filling, taps // least_taps)), coalescing_bits), most_lane_bits)
-    split_bits = max(log2(min(filling, taps // least_split_taps)) - lane_bits, 0)
-    split_bits = min(split_bits, log2(tuning.MOST_SPLITS))
-    along_x = max(coalescing_bits, min(lane_bits, log2(along_row // tuning.ANY_UNROLL)))
+    lane_bits = smallest(
+        largest(log2(smallest(filling, taps // least_taps)), coalescing_bits), most_lane_bits
+    )
+    split_bits = largest(log2(smallest(filling, taps // least_split_taps)) - lane_bits, 0)
+    split_bits = smallest(split_bits, log2(tuning.MOST_SPLITS))
+    along_x = largest(coalescing_bits, smallest(lane_bits, log2(along_row // tuning.ANY_UNROLL)))
     worker_bits = share_out(sources, lane_bits + split_bits, along_x)
 
     long_sums = taps >> lane_bits > tuning.SHORT_SUM and (backward or not problem.maximum)
     long_rows = width == 1 and along_row >> worker_bits[-1] >= 2 * tuning.ANY_SCALAR_UNROLL
     first, second = plan_any(problem, is_wide, long_sums, long_rows)
-    params = first.parameters()
-    params.arrays, params.items, params.split_bits = arrays, items, split_bits
+    fields: Fields = {"arrays": arrays, "items": items, "split_bits": split_bits}
     for name, axis, bits in zip("zyx"[-len(axes) :], axes, worker_bits, strict=True):
-        own = axis_params(axis, backward, count_padding)
-        own.worker_bits = bits
-        setattr(params, name, own)
+        fields[name] = axis_fields(axis, backward, count_padding) | {"worker_bits": bits}
     steps = [(first, lane_bits, 1 << split_bits)]
     if split_bits:
         partials = runtime.empty(((items << split_bits) * width * LARGEST_CELL_BYTES,), UINT8, (1,))
-        params.partials = partials.pointer
-        steps.append((second, min(split_bits, most_lane_bits), 1))
+        fields["partials"] = partials.pointer
+        steps.append((second, smallest(split_bits, most_lane_bits), 1))
     for plan, bits, splits in steps:
-        params.lane_bits, params.run_bits = bits, log2(min(run, threads >> bits))
-        plan.launch(runtime, ceil_div(items, threads >> bits) * splits, params)
+        fields.update(lane_bits=bits, run_bits=log2(smallest(run, threads >> bits)))
+        plan.launch(runtime, ceil_div(items, threads >> bits) * splits, fields)

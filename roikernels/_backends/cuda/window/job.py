@@ -65,7 +65,7 @@ class WindowJob(NamedTuple):
 
     runtime: Runtime
     problem: WindowProblem
-    arrays: WindowArrays
+    arrays: tuple[float, ...]  # the values of a `WindowArrays`
     axes: tuple[WindowAxis, ...]
     outer: int
     count_padding: bool

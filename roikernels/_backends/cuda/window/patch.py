@@ -20,8 +20,11 @@ from roikernels._backends.cuda.window.job import (
     counted,
     sizes,
 )
+from roikernels._core.device import Fields
+from roikernels._core.geometry import WindowAxis
+from roikernels._core.symbols import largest
 
-COMMON_WINDOWS = {(1, 1), (2, 2), (3, 2), (3, 1)}  # (kernel, stride)
+COMMON_WINDOWS = ((1, 1), (2, 2), (3, 2), (3, 1))  # (kernel, stride)
 
 
 class PatchAxis(ctypes.Structure):
@@ -83,24 +86,42 @@ def windows_down(
     return max(most, 1)
 
 
+class Row(NamedTuple):
+    """All that a plan knows of a row's length."""
+
+    across: int  # the windows of a patch
+    source_vector: bool
+    target_vector: bool
+    is_whole: bool  # no patch reaches past the end
+
+
+def row_of(problem: WindowProblem, axis: WindowAxis) -> Row:
+    is_plane = problem.inner == 1 and problem.is_aligned
+    across = int(largest(problem.width(axis.length) // axis.stride, 1)) if is_plane else 1
+    source_size, target_size = sizes(axis, problem.backward)
+    source_run, target_run = Stencil(*axis[2:5]).runs(across, problem.backward)
+    stays_inside = ceil_div(target_size, target_run) * source_run <= source_size
+    divides = target_size % target_run == 0
+    return Row(
+        across,
+        is_plane and source_run > 1 and stays_inside and source_size % source_run == 0,
+        is_plane and target_run > 1 and divides,
+        stays_inside and divides,
+    )
+
+
 @planned
 def plan_patch(
-    problem: WindowProblem, is_wide: bool, length: int, outputs: int, *axes: tuple[int, ...]
+    problem: WindowProblem, is_wide: bool, row: Row, *axes: tuple[int, ...]
 ) -> tuple[Plan, list[tuple[str, int]], int]:
     """The plan, each axis's field and a patch's targets along it, and the threads of one patch.
 
-    `axes` are the fields of each `Stencil`. A row of `length` cells and `outputs` windows stands
-    for all those that are longer by whole vectors.
+    `axes` are the fields of each `Stencil`.
     """
     rank, backward = len(axes), problem.backward
     z, y, x = stencils = [Stencil()] * (3 - rank) + [Stencil(*axis) for axis in axes]
-    width, is_plane = problem.width(problem.inner), problem.inner == 1 and problem.is_aligned
-    across = max(problem.width(length) // x.stride, 1) if is_plane else 1
-    source_size, target_size = (outputs, length) if backward else (length, outputs)
+    width, (across, source_vector, target_vector, is_whole) = problem.width(problem.inner), row
     source_run, target_run = x.runs(across, backward)
-    stays_inside = ceil_div(target_size, target_run) * source_run <= source_size
-    source_vector = is_plane and source_run > 1 and source_size % source_run == 0 and stays_inside
-    target_vector = is_plane and target_run > 1 and target_size % target_run == 0
     row_loads = (1 if source_vector else source_run) + x.kernel - x.stride
     down = windows_down(problem, z, y, target_run * width, row_loads) if rank > 1 else 1
     # With more loads than fit in registers, a promise of any makes the compiler spill. 0 is none.
@@ -111,7 +132,7 @@ def plan_patch(
         "WIDTH": width,
         "SOURCE_VECTOR": int(source_vector),
         "TARGET_VECTOR": int(target_vector),
-        "WHOLE_X": int(stays_inside and target_size % target_run == 0),
+        "WHOLE_X": int(is_whole),
         "THREADS": tuning.PATCH_THREADS,
         "RESIDENT_BLOCKS": 0 if is_heavy else tuning.PATCH_RESIDENT_THREADS // tuning.PATCH_THREADS,
     }
@@ -128,21 +149,18 @@ def plan_patch(
 
 def launch(job: WindowJob) -> None:
     runtime, problem, arrays, axes, count, count_padding, is_wide = job
-    length, outputs, _, stride = axes[-1][:4]
     plane = problem.inner
     for axis in axes[-2:]:
-        plane *= max(axis[:2])
+        plane *= largest(*axis[:2])
     # A patch can overhang the arrays by a few planes, and offsets there must not wrap.
     is_wide = is_wide or 4 * plane > gpu.NARROW_OFFSETS
-    dropped = max(outputs // tuning.WIDTH - 1, 0) * tuning.WIDTH
-    row = length - dropped * stride, outputs - dropped
-    plan, targets, packs = plan_patch(problem, is_wide, *row, *[axis[2:5] for axis in axes])
-    params = plan.parameters()
+    row = row_of(problem, axes[-1])
+    plan, targets, packs = plan_patch(problem, is_wide, row, *[axis[2:5] for axis in axes])
+    fields: Fields = {"arrays": arrays}
     for axis, (name, run) in zip(axes, targets, strict=True):
         source_size, target_size = sizes(axis, problem.backward)
         patches = ceil_div(target_size, run)
-        limits = counted(axis, count_padding)
-        setattr(params, name, PatchAxis(divisor(patches), source_size, target_size, *limits))
+        fields[name] = divisor(patches), source_size, target_size, *counted(axis, count_padding)
         count *= patches
-    params.arrays, params.count = arrays, count * packs
-    plan.launch(runtime, ceil_div(count * packs, plan.block[0]), params)
+    fields["count"] = count * packs
+    plan.launch(runtime, ceil_div(count * packs, plan.block[0]), fields)

@@ -16,7 +16,9 @@ from roikernels._backends.cuda.runtime.launching import (
 )
 from roikernels._backends.cuda.window import tuning
 from roikernels._backends.cuda.window.job import WindowArrays, WindowJob, WindowProblem
+from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
+from roikernels._core.symbols import smallest
 
 
 class GlobalParams(ctypes.Structure):
@@ -67,14 +69,13 @@ def launch(job: WindowJob) -> None:
     problem, outer, cells = job.problem, job.outer, job.axes[0].length
     bits = outer * cells | power_of_two_at_most(cells) | tuning.WIDTH
     plan, width = plan_global(problem, job.is_wide, bits & -bits)
-    params = plan.parameters()
-    params.arrays, params.cells = job.arrays, divisor(cells)
+    fields: Fields = {"arrays": job.arrays, "cells": divisor(cells)}
     if problem.backward:
-        params.count = count = outer * cells * problem.inner // width
+        fields["count"] = count = outer * cells * problem.inner // width
         threads = ceil_div(count, tuning.GLOBAL_UNROLL)
     else:
         vectors = ceil_div(cells + (width - 1 if cells % width else 0), width)
-        lanes = min(power_of_two_at_least(ceil_div(vectors, tuning.GLOBAL_UNROLL)), WARP)
-        params.count, params.lane_bits = outer, lanes.bit_length() - 1
+        lanes = smallest(power_of_two_at_least(ceil_div(vectors, tuning.GLOBAL_UNROLL)), WARP)
+        fields.update(count=outer, lane_bits=lanes.bit_length() - 1)
         threads = outer * lanes
-    plan.launch(job.runtime, ceil_div(threads, plan.block[0]), params)
+    plan.launch(job.runtime, ceil_div(threads, plan.block[0]), fields)

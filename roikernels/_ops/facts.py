@@ -1,0 +1,76 @@
+"""Takes a call's arguments apart, into what must be equal for a replay and what may differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from roikernels._core.device import DeviceArray
+from roikernels._core.geometry import RoiGeometry
+from roikernels._inputs.arrays import is_cupy
+from roikernels._inputs.windows import Adaptive, Sliding
+from roikernels._ops.outlines import OUTLINES
+from roikernels._ops.record import Operator
+
+_SCALARS = {int, float, bool, str, type(None), np.int32, np.int64, np.float32, np.float64}
+_MOST = 400  # items. A longer list costs more to describe than it could save, or holds itself
+
+
+_ROLES: dict[Any, str] = {
+    **dict.fromkeys(_SCALARS, "scalar"),
+    DeviceArray: "view",
+    np.ndarray: "host",
+}
+
+
+def role_of(kind: Any) -> str:
+    """What a value of some type is to us."""
+    # The first four come from a framework's layer.
+    if issubclass(kind, (Operator, RoiGeometry, Sliding, Adaptive, np.dtype, type)):
+        return _ROLES.setdefault(kind, "scalar")
+    if issubclass(kind, (list, tuple)):
+        return _ROLES.setdefault(kind, "sequence")
+    return _ROLES.setdefault(kind, "cupy" if is_cupy(kind) else "other")
+
+
+def gather(
+    values: Sequence[Any], key: list[Any], sizes: list[int], places: list[Any], is_nested: bool
+) -> bool:
+    """Append the facts of some values, or give up, with False, at one that is of no known kind.
+
+    `key` gets the options and the types, `sizes` every shape and stride, and `places` each array
+    and its address. An integer in a list or tuple counts as a size, since shapes are passed so.
+    """
+    # Single appends are quicker than extending by a tuple.
+    for value in values:
+        kind = type(value)
+        role = _ROLES[kind] if kind in _ROLES else role_of(kind)
+        key.append(kind)  # 1, 1.0 and True are equal, but not all are accepted
+        if role == "scalar":
+            (sizes if is_nested and kind is int else key).append(value)
+            continue
+        if role == "cupy":
+            memory = value.data
+            key.append(memory.device_id)
+            places.append(value)
+            places.append(memory.ptr)
+            sizes += value.strides
+        elif role == "view" and value.runtime is not OUTLINES:
+            key.append(value.runtime)
+            places.append(value.owner)
+            places.append(value.pointer)
+            sizes += value.strides
+        elif role == "host":
+            places.append(value)
+        elif role == "sequence" and len(key) + len(value) <= _MOST:
+            key.append(len(value))
+            if gather(value, key, sizes, places, True):
+                continue
+            return False
+        else:
+            return False
+        shape = value.shape
+        key.append(value.dtype)
+        key.append(len(shape))
+        sizes += shape
+    return True
