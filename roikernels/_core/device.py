@@ -3,6 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from roikernels._core.symbols import NotRecordable, Symbol
 
 Shape = tuple[int, ...]
+Strides = Shape | None  # in bytes. None is C order, which frameworks allocate soonest
 DType = np.dtype[Any]
 # Values for a kernel's parameters, by name. A tuple sets a whole struct or array, with zeros after
 # its last item, and a dict some fields of a struct.
@@ -68,14 +70,15 @@ class Runtime(ABC):
 
     # A compiled call uses the rest, for which a framework may have quicker ways.
 
-    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Any, int]:
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
         """As `empty`, for `size` bytes. Returns the framework's array and its address."""
-        array = self.empty(shape, dtype, strides)
+        in_order = [prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        array = self.empty(shape, dtype, strides or tuple(in_order))
         return array.owner, array.pointer
 
     def reserve(self, size: int) -> tuple[Any, int]:
         """As `allocate`, for memory that no caller sees."""
-        return self.allocate(size, (size,), np.dtype(np.uint8), (1,))
+        return self.allocate(size, (size,), np.dtype(np.uint8), None)
 
     def launcher(self, launches: Launches) -> Launcher:
         """Do beforehand all that can be done to queue some kernels, whose parameters may change."""
@@ -131,8 +134,10 @@ class HostStandIn:
     def __init__(self, shape: Shape, dtype: DType, symbol: Symbol) -> None:
         self.shape, self.dtype, self.symbol = shape, dtype, symbol
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, *_: Any) -> NoReturn:
         raise NotRecordable
+
+    __bool__ = __eq__ = __getattr__
 
 
 HostArray = NDArray[Any]

@@ -7,6 +7,8 @@ program gives up. It is no `int` and has no hash, so its value cannot escape in 
 
 import numbers
 import operator
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from enum import IntEnum
@@ -15,6 +17,8 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NAME = re.compile(r"\bv\d+\b")  # of a symbol
 
 
 class NotRecordable(Exception):
@@ -239,7 +243,21 @@ class Program:
                     lines[symbol.name] = symbol.line
 
         add([*sorted(self.guards, key=lambda guard: guard.stage), *wanted])
-        return [line for line in lines.values() if line]
+        return self._inlined({name: line for name, line in lines.items() if line})
+
+    def _inlined(self, lines: dict[str, str]) -> list[str]:
+        """The lines, with each result of arithmetic that is used once written where it is used."""
+        mentions = Counter(_NAME.findall(" ".join(lines.values())))
+        once = {s.name for s in self._seen.values() if mentions[s.name] == 2}
+        kept: list[str] = []
+        waiting: dict[str, str] = {}
+        for name, line in lines.items():
+            line = _NAME.sub(lambda match: waiting.get(match[0], match[0]), line)
+            if name in once:
+                waiting[name] = f"({line.removeprefix(f'{name} = ')})"
+            else:
+                kept.append(line)
+        return kept
 
 
 recording: ContextVar[Program | None] = ContextVar("recording", default=None)

@@ -4,7 +4,7 @@ import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import BoxKind
-from roikernels._geometry.quads import is_strictly_convex
+from roikernels._geometry.quads import are_not_convex
 
 
 def _point_bounds(boxes: HostArray) -> tuple[HostArray, HostArray]:
@@ -55,7 +55,7 @@ QUAD = BoxKind(
     as_points=(4, 2),
     bounds=_point_bounds,
     sizes=_point_sizes,
-    are_odd=lambda boxes: ~is_strictly_convex(boxes),
+    are_odd=are_not_convex,
     oddity="are not strictly convex and give zeros",
     advice="The corner order is top-left, top-right, bottom-right, bottom-left, each as x, y",
 )

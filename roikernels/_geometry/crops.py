@@ -10,7 +10,7 @@ from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, SAMPLE_SLACK,
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import BoxKind, Size
 from roikernels._geometry.boxes import QUAD, UPRIGHT
-from roikernels._geometry.quads import from_unit_square, is_strictly_convex, side_lengths
+from roikernels._geometry.quads import are_not_convex, from_unit_square, side_lengths
 from roikernels._geometry.rounding import round_half_away
 
 FARTHEST = 2.0**24  # an outline beyond this comes from a matrix that as good as has no inverse
@@ -83,7 +83,7 @@ def frames_of(cropping: Cropping, regions: HostArray) -> Frames:
         matrix, outline, is_sound = _inverted(regions, cropping.size)
     else:
         outline = regions.take(BOX_CORNERS, axis=1) if cropping.kind is BOXES else regions
-        is_sound = is_strictly_convex(outline)
+        is_sound = ~are_not_convex(outline)
     top, right, bottom, left = side_lengths(outline)
     across, down = (top + bottom) / 2, (left + right) / 2
     used = np.full(len(regions), float(width))

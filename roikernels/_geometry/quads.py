@@ -23,16 +23,19 @@ def _cross(a: HostArray, b: HostArray) -> HostArray:
 def _turns(corners: HostArray) -> HostArray:
     """(4, K): the cross product of the two sides at each corner."""
     # With the boxes innermost every step is a long loop. Corners 0 and 1 come again at the end.
-    around = corners.T.take(_AROUND, axis=0).astype(np.float64).reshape(2, 6, len(corners))
-    dx, dy = around[:, 1:] - around[:, :-1]
-    turns: HostArray = dx[:-1] * dy[1:] - dy[:-1] * dx[1:]
+    around = corners.T.take(_AROUND, axis=0).astype(np.float64)
+    steps = around[1:] - around[:-1]  # five along x, one that is unused, and five along y
+    turns: HostArray = steps[:4] * steps[7:] - steps[6:10] * steps[1:5]
     return turns
 
 
-def is_strictly_convex(corners: HostArray) -> HostArray:
-    """Whether every corner turns the same way, either way."""
-    convex: HostArray = np.abs(np.sign(_turns(corners)).sum(axis=0)) == 4
-    return convex
+def are_not_convex(corners: HostArray) -> HostArray:
+    """Whether some corners do not turn, or turn different ways."""
+    turns = _turns(corners)
+    if turns.size and turns.item(turns.argmin()) > 0:  # all in the documented order, as is usual
+        return np.zeros(len(corners), np.bool_)
+    odd: HostArray = np.abs(np.sign(turns).sum(axis=0)) != 4
+    return odd
 
 
 def least_stretch(corners: HostArray) -> HostArray:
@@ -65,7 +68,7 @@ def side_lengths(corners: HostArray) -> HostArray:
 def rectify(corners: HostArray, size: Size, keep_aspect: bool) -> tuple[HostArray, HostArray]:
     """The float64 matrices (K, 3, 3) and used widths (K,), both 0 for a quad that is not convex."""
     matrices, widths = np.zeros((len(corners), 3, 3)), np.zeros(len(corners), np.int64)
-    convex = is_strictly_convex(corners)
+    convex = ~are_not_convex(corners)
     corners = corners[convex]
     height, width = size
     used = _used_width(corners, height, width) if keep_aspect else width

@@ -20,6 +20,10 @@ def is_cupy(kind: Any) -> bool:
     return issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_foreign(kind: Any) -> bool:
+    return _reader(kind) is read_foreign
+
+
 @cache
 def _reader(kind: Any) -> Callable[[Any, str], Array]:
     if issubclass(kind, (DeviceArray, HostStandIn)):

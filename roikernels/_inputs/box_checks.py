@@ -33,15 +33,23 @@ class BoxWarning(UserWarning):
 def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
     """Convert to int64 values that must be whole and in range(stop)."""
     whole = values.astype(np.int64)
-    # Comparing across types takes several times as long as converting back.
-    good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
-    if np.count_nonzero(good) < len(good):
-        row = int(good.argmin())
-        raise ValueError(
-            f"{name} row {row}: {what} must be a whole number, at least 0 and below {stop}, "
-            f"got {values[row]}"
-        )
+    if not _are_whole(values, whole, stop):
+        # Comparing across types takes several times as long as converting back.
+        good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
+        if not good.all():
+            row = int(good.argmin())
+            raise ValueError(
+                f"{name} row {row}: {what} must be a whole number, at least 0 and below {stop}, "
+                f"got {values[row]}"
+            )
     return whole
+
+
+def _are_whole(values: HostArray, whole: HostArray, stop: int) -> bool:
+    """A quick test, without NumPy's slow-starting ufuncs. It fails -0.0, and no values."""
+    unsigned = whole.view(np.uint64)
+    is_below = len(whole) > 0 and unsigned.item(unsigned.argmax()) < stop
+    return is_below and whole.astype(values.dtype).tobytes() == values.tobytes()
 
 
 def box_counts(values: HostArray, total: int) -> HostArray:
@@ -80,18 +88,28 @@ def look_right(
 
     `rows` are dense, and may start with an image column.
     """
-    if not len(rows):
-        return True
-    largest = max(rows.item(rows.argmax()), -rows.item(rows.argmin()))  # both find any NaN
-    if not largest * max(scales) < limits.COORDINATE / 2:
+    numbers = rows.ravel()
+    # The root of the sum of squares bounds every number, and is one call that finds any NaN too.
+    if not float(numbers.dot(numbers)) ** 0.5 * max(scales) < limits.COORDINATE / 2:
         return False
-    if quiet:
+    if quiet or not len(rows):
         return True
-    x, y = rows.item(0, -kind.numbers), rows.item(0, 1 - kind.numbers)
-    for scale, (_, _, height, width) in zip(scales, shapes, strict=True):
-        if not (-0.5 < x * scale < width * 0.999 and -0.5 < y * scale < height * 0.999):
+    first = rows.shape[1] - kind.numbers
+    for row in 0, -1, len(rows) // 2:
+        if _is_on_every_map(rows.item(row, first), rows.item(row, first + 1), scales, shapes):
+            return not len(kind.are_odd(rows[:, first:]).nonzero()[0])
+    return False
+
+
+def _is_on_every_map(
+    x: float, y: float, scales: tuple[float, ...], shapes: tuple[Shape, ...]
+) -> bool:
+    for level, (_, _, height, width) in enumerate(shapes):
+        if not (
+            -0.5 < x * scales[level] < width * 0.999 and -0.5 < y * scales[level] < height * 0.999
+        ):
             return False
-    return not len(kind.are_odd(rows[:, -kind.numbers :]).nonzero()[0])
+    return True
 
 
 def warn_of_slips(

@@ -124,10 +124,10 @@ def _images(form: BoxForm, images: int, name: str) -> HostArray:
     return np.zeros(form.total, np.int64)
 
 
-def joined_rows(parts: list[HostArray], real: DType) -> HostArray:
-    """A copy of all boxes, with any image column."""
+def joined_rows(parts: list[HostArray], real: DType, copy: bool = True) -> HostArray:
+    """All boxes, dense and with any image column."""
     if len(parts) == 1:
-        rows = parts[0].astype(real, "C")
+        rows = parts[0].astype(real, "C", copy=copy)
     else:
         flattened = [part.reshape(len(part), prod(part.shape[1:])) for part in parts]
         rows = np.concatenate([part.astype(real, "C") for part in flattened])
@@ -149,7 +149,7 @@ def _checked_rows(
     real: DType,
     quiet: bool,
 ) -> HostArray:
-    kind, rows = geometry.boxes, joined_rows(parts, real)
+    kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
     if has_image_column:
         box_checks.whole_numbers(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
     if level is _CHOSEN_ON_GPU:

@@ -59,6 +59,10 @@ def _exportable(value: Any, device: int) -> Any:
     return torch.cuda.device(device) if torch and isinstance(value, torch.Tensor) else nullcontext()
 
 
+def is_on_gpu(value: Any) -> bool:
+    return value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+
+
 def read_foreign(value: Any, name: str) -> Array:
     if getattr(value, "requires_grad", False):
         raise TypeError(

@@ -12,7 +12,7 @@ from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import BoxKind
 from roikernels._core.types import FLOAT32, FLOAT64, INT64
 from roikernels._geometry.crops import BOXES, MATRICES, QUADS
-from roikernels._inputs import arrays
+from roikernels._inputs import arrays, limits
 from roikernels._inputs.box_forms import Regions, matrices_alike, read_form
 from roikernels._inputs.boxes import read_boxes, read_rows
 from roikernels._inputs.pictures import describe_crop, key_of, read_picture
@@ -85,7 +85,6 @@ def chosen_regions(boxes: Any, quads: Any, matrices: Any) -> tuple[BoxKind, Any]
     return (MATRICES, matrices) if quads is None else (QUADS, quads)
 
 
-@replayed
 def crop(
     image: Any,
     output_size: int | Sequence[int],
@@ -166,7 +165,14 @@ def crop(
         results: Crops | None = history.repeat(image, plain) if history and history.repeat else None
         if results:
             return results
+    if type(image) is not np.ndarray:  # a replay tells calls apart by the values in lists alone
+        options = tuple([_as_list(option) for option in options])
     return _crop(image, kind, Regions(given, image_index, boxes_per_image), options, out, history)
+
+
+def _as_list(option: Any) -> Any:
+    is_few = type(option) is np.ndarray and option.size <= limits.ROW
+    return option.tolist() if is_few else option
 
 
 def _plain(given: Any, kind: BoxKind) -> HostArray | None:
@@ -180,6 +186,7 @@ def _plain(given: Any, kind: BoxKind) -> HostArray | None:
     return given if is_plain and given.ndim > 1 and 0 < len(given) <= _FEW else None
 
 
+@replayed
 def _crop(
     image: Any, kind: BoxKind, regions: Regions, options: tuple[Any, ...], out: Any, history: Any
 ) -> Crops:

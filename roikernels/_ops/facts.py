@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from roikernels._core.device import DeviceArray
-from roikernels._core.geometry import RoiGeometry
-from roikernels._inputs.arrays import is_cupy
+from roikernels._core.geometry import BoxKind, RoiGeometry
+from roikernels._inputs.arrays import is_cupy, is_foreign, read_array
+from roikernels._inputs.dlpack import is_on_gpu
 from roikernels._inputs.windows import Adaptive, Sliding
 from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.record import Operator
 
 _SCALARS = {int, float, bool, str, type(None), np.int32, np.int64, np.float32, np.float64}
 _MOST = 400  # items. A longer list costs more to describe than it could save, or holds itself
-
-
 _ROLES: dict[Any, str] = {
     **dict.fromkeys(_SCALARS, "scalar"),
     DeviceArray: "view",
@@ -25,12 +24,26 @@ _ROLES: dict[Any, str] = {
 
 def role_of(kind: Any) -> str:
     """What a value of some type is to us."""
-    # The first four come from a framework's layer.
-    if issubclass(kind, (Operator, RoiGeometry, Sliding, Adaptive, np.dtype, type)):
+    # The first five are ours.
+    if issubclass(kind, (Operator, RoiGeometry, BoxKind, Sliding, Adaptive, np.dtype, type)):
         return _ROLES.setdefault(kind, "scalar")
     if issubclass(kind, (list, tuple)):
         return _ROLES.setdefault(kind, "sequence")
-    return _ROLES.setdefault(kind, "cupy" if is_cupy(kind) else "other")
+    other = "foreign" if is_foreign(kind) else "other"
+    return _ROLES.setdefault(kind, "cupy" if is_cupy(kind) else other)
+
+
+def holds_rows(value: Sequence[Any]) -> bool:
+    """Whether a list is a table, as of boxes. Its numbers differ from call to call."""
+    return bool(value) and type(value[0]) in (list, tuple) and float in map(type, value[0])
+
+
+def _read(value: Any) -> list[Any]:
+    """As an array. Whatever is refused under any name is left to the planned call."""
+    try:
+        return [read_array(value, "out")]
+    except Exception:
+        return [NotImplemented]
 
 
 def gather(
@@ -60,14 +73,19 @@ def gather(
             places.append(value.owner)
             places.append(value.pointer)
             sizes += value.strides
-        elif role == "host":
+        elif role == "host" and places:  # or else the call runs on the CPU
             places.append(value)
-        elif role == "sequence" and len(key) + len(value) <= _MOST:
-            key.append(len(value))
-            if gather(value, key, sizes, places, True):
-                continue
-            return False
         else:
+            if role == "sequence" and not holds_rows(value):
+                key.append(len(value))
+                fits = len(key) + len(value) <= _MOST and gather(value, key, sizes, places, True)
+            elif role == "sequence" or role == "foreign":
+                is_gpu_call = places or (role == "foreign" and is_on_gpu(value))
+                fits = bool(is_gpu_call) and gather(_read(value), key, sizes, places, False)
+            else:
+                fits = False
+            if fits:
+                continue
             return False
         shape = value.shape
         key.append(value.dtype)

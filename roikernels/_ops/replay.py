@@ -89,8 +89,7 @@ def forget_calls() -> None:
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> Any:
-        first: Any = arguments[0] if arguments else None
-        if type(first[0] if type(first) is list and first else first) is np.ndarray:
+        if arguments and type(arguments[0]) is np.ndarray:
             return function(*arguments, **options)
         key: list[Any] = [function, *options]
         sizes: list[int] = []
@@ -105,7 +104,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         if history.is_due(sizes):
             from roikernels._ops.tracing import record
 
-            if new := record(function, arguments, options, history.steady):
+            if new := record(function, arguments, options, sizes, places, history.steady):
                 history.plays = (new, *history.plays)[:_MOST_PLAYS]
         return results
 

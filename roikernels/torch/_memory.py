@@ -20,6 +20,7 @@ from roikernels._core.device import (
     Launches,
     Runtime,
     Shape,
+    Strides,
 )
 from roikernels._core.types import UINT8
 from roikernels._inputs.dlpack import bfloat16
@@ -59,15 +60,17 @@ class TorchRuntime(Runtime):
         tensor, pointer = self.allocate(prod(shape) * dtype.itemsize, shape, dtype, strides)
         return DeviceArray(pointer, shape, strides, dtype, self, tensor)
 
-    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Tensor, int]:
-        kind, itemsize = torch_type(dtype), dtype.itemsize
-        steps = [stride // itemsize for stride in strides]
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
+        kind, place = torch_type(dtype), self.place
+        steps = [stride // dtype.itemsize for stride in strides] if strides else []
         if torch.are_deterministic_algorithms_enabled():
-            # In that mode `empty_strided` would launch a kernel to fill what ours are to write.
-            storage = _Storage(size, device=self.place)
-            tensor = torch.empty(0, dtype=kind, device=self.place).set_(storage, 0, shape, steps)
+            # In that mode PyTorch would launch a kernel to fill what ours are about to write.
+            storage = _Storage(size, device=place)
+            tensor = torch.empty(0, dtype=kind, device=place).set_(storage, 0, shape, steps)
+        elif steps:
+            tensor = torch.empty_strided(shape, steps, dtype=kind, device=place)
         else:
-            tensor = torch.empty_strided(shape, steps, dtype=kind, device=self.place)
+            tensor = torch.empty(shape, dtype=kind, device=place)
         return tensor, tensor.data_ptr()
 
     def upload(self, host: HostArray) -> DeviceArray:

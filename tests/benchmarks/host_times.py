@@ -2,20 +2,25 @@
 
     python -m tests.benchmarks.host_times ROUNDS [cupy|torch]
 
-Each figure is the best round, on a row's full shapes and in its slower layout. The library really
-allocates, and CuPy really launches. The stub's callbacks count, and a real driver's work does not.
+Each figure is the best round, on a row's full shapes and in its slower layout. A round starts with
+nothing traced and warms up on other sizes, so the changing sizes that it times are all new to it.
+The library really allocates, and CuPy really launches. The stub's callbacks count, and a real
+driver's work does not.
 PyTorch's tensors are CPU tensors that pass for a GPU's, and its backward is autograd's.
 """
 
+import ctypes
 import json
 import sys
 import time
 from dataclasses import replace
 from functools import partial
+from operator import add
 from unittest.mock import patch
 
 import numpy as np
 
+import roikernels as rk
 from roikernels._backends.cuda.runtime import cupy_runtime
 from roikernels._core.layout import dense_strides
 from roikernels._ops.replay import forget_calls
@@ -32,7 +37,12 @@ OPERATORS = {
 }
 REPEATED, WITH_OUT = "repeated", "repeated with out"
 CHANGING, HOST_BOXES = "changing sizes", "changing sizes, boxes in host memory"
-STEPS, EARLIER_STEPS = 20, 40  # those that are timed, and those before, each with its own sizes
+WARM_UP = "all of the warm-up"
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's
+STEPS = 20
+# How much the height, the width and each image's boxes grow: in the warm-up, and then when timed.
+GROWTHS = [(n % STEPS, (7 * n + n // STEPS) % STEPS, (3 * n + 1) % STEPS) for n in range(3 * STEPS)]
+GROWTHS += [(n, n, n) for n in range(STEPS)]
 
 
 def _cupy_array(shape, channels_last):
@@ -48,10 +58,10 @@ def _tensor(shape, channels_last):
     return torch.empty_strided(shape, dense_strides(shape, 1, channels_last))
 
 
-def _step(row, step, layout, array):
+def _step(row, growth, layout, array):
     """A row with sizes of its own, on arrays that are never written, and its boxes on the host."""
-    boxes = row.boxes and row.boxes._replace(count=row.boxes.count + step * row.shape[0])
-    row = replace(row, shape=(*row.shape[:2], *[n + step for n in row.shape[2:]]), boxes=boxes)
+    boxes = row.boxes and row.boxes._replace(count=row.boxes.count + growth[2] * row.shape[0])
+    row = replace(row, shape=(*row.shape[:2], *map(add, row.shape[2:], growth)), boxes=boxes)
     extent = np.array(row.shape[:1:-1]) / row.scales[0]
     on_host = boxes and boxes.draw(row.shape[0], extent, False)
     maps = [array(shape, layout == "nhwc") for shape in row.shapes]
@@ -82,32 +92,64 @@ def _torch_call(data, direction):
     return partial(torch.autograd.grad, output, leaves, data.grad, retain_graph=True)
 
 
+def _other_calls(growth, array):
+    """Those of the operators that pool nothing: a DETR encoder, proposals and an OCR page."""
+    down, across, more = growth
+    shapes = [((100 + down) >> level, (167 + across) >> level) for level in range(4)]
+    pixels = sum(height * width for height, width in shapes)
+    points = 2, pixels, 8, 4, 4
+    given = array((2, pixels, 8, 32)), shapes, array((*points, 2)), array(points)
+    wrt, grad = ("value", "locations", "weights"), array((2, pixels, 256))
+    boxes, page = array((4800 + more, 4)), array((2000 + down, 1500 + across, 3))
+    return {
+        ("deformable_attention", "forward"): partial(rk.deformable_attention, *given),
+        ("deformable_attention", "backward"): partial(
+            rk.deformable_attention_backward, grad, *given, wrt=wrt
+        ),
+        ("box_iou", "forward"): partial(rk.box_iou, boxes, array((20 + more, 4))),
+        ("nms", "forward"): partial(rk.nms, boxes, array((4800 + more,)), 0.7, size=1000),
+        ("crop", "forward"): partial(rk.crop, page, (48, 320), quads=array((200 + more, 8))),
+    }
+
+
 def _calls(library):
     """The calls of one round, under their operator, direction and situation."""
     array, call_of = (_tensor, _torch_call) if library == "torch" else (_cupy_array, Data.call)
     for name, row in OPERATORS.items():
         for layout in LAYOUTS:
-            steps = [_step(row, step, layout, array) for step in range(STEPS + EARLIER_STEPS)][::-1]
+            steps = [_step(row, growth, layout, array) for growth in GROWTHS]
             for direction in "forward", "backward":
                 calls = [call_of(data, direction) for data, _ in steps]
                 yield (name, direction, CHANGING), calls
-                yield (name, direction, REPEATED), [calls[-1]] * len(calls)
+                yield (name, direction, REPEATED), [calls[-STEPS]] * len(calls)
                 if library == "cupy" and direction == "forward":
-                    out = as_list(calls[-1]())[0]
-                    yield (name, direction, WITH_OUT), [partial(calls[-1], out=out)] * len(calls)
+                    out = as_list(calls[-STEPS]())[0]
+                    yield (
+                        (name, direction, WITH_OUT),
+                        [partial(calls[-STEPS], out=out)] * len(calls),
+                    )
                 if library == "cupy" and row.boxes:
                     hosted = [replace(data, boxes=boxes).call(direction) for data, boxes in steps]
                     yield (name, direction, HOST_BOXES), hosted
+    if library == "cupy":
+        steps = [_other_calls(growth, partial(array, channels_last=False)) for growth in GROWTHS]
+        for key in steps[0]:
+            yield (*key, CHANGING), [step[key] for step in steps]
+            yield (*key, REPEATED), [steps[-STEPS][key]] * len(steps)
 
 
-def _seconds(key, calls):
+def _seconds(calls):
+    """Of the whole warm-up, and of one call after it."""
     forget_calls()
-    for call in calls[:-STEPS]:
-        call()
+    warm_up, timed = (_seconds_of_all(part) for part in (calls[:-STEPS], calls[-STEPS:]))
+    return warm_up, timed / STEPS
+
+
+def _seconds_of_all(calls):
     start = time.perf_counter()
-    for call in calls[-STEPS:]:
+    for call in calls:
         call()
-    return (time.perf_counter() - start) / STEPS
+    return time.perf_counter() - start
 
 
 def _pretend_tensors_are_on_a_gpu():
@@ -115,6 +157,9 @@ def _pretend_tensors_are_on_a_gpu():
 
     from roikernels.torch import _memory
 
+    # PyTorch keeps a GPU's freed blocks. Without this each large one would be mapped anew.
+    for option, value in (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1):
+        ctypes.CDLL(None).mallopt(option, value)
     gpu = _memory.TorchRuntime(0)
     gpu.place = torch.device("cpu")
     _memory.runtime_of = lambda tensor: gpu
@@ -132,10 +177,12 @@ def main(rounds, library="cupy"):
     with patch.object(cupy_runtime, "load_function", lambda kernel: nothing):
         calls = list(_calls(library))
         # In turns, so that a busy moment of the machine spoils no call's every round.
-        best = np.min([[_seconds(*pair) for pair in calls] for _ in range(int(rounds))], axis=0)
+        best = np.min([[_seconds(each) for _, each in calls] for _ in range(int(rounds))], axis=0)
     slowest = {}
-    for (key, _), seconds in zip(calls, best, strict=True):
+    for (key, _), (warm_up, seconds) in zip(calls, best, strict=True):
         slowest[key] = max(seconds, slowest.get(key, 0))
+        if key[2] == CHANGING:
+            slowest[key[0], key[1], WARM_UP] = max(warm_up, slowest.get((*key[:2], WARM_UP), 0))
     print(json.dumps([[*key, seconds] for key, seconds in slowest.items()]))
 
 

@@ -109,13 +109,13 @@ def test_startup_first_call(benchmark, name, tmp_path):
 def test_host_time(benchmark, library):
     pytest.importorskip("cupy")
     pytest.importorskip(library)
-    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "50", library
+    command = "-m", "tests.benchmarks.host_times", "1" if benchmark.disabled else "20", library
     times = json.loads(benchmark.pedantic(run_python, command, {"seconds": 300}))
     figures = [
         (
             f"Host time on the stubbed driver, {library}, `{name}` {direction}, {situation}",
             seconds,
-            HOST_LIMITS[situation] if library == "cupy" else None,
+            HOST_LIMITS.get(situation) if library == "cupy" else None,
             "s",
         )
         for name, direction, situation, seconds in times

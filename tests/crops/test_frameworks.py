@@ -13,7 +13,7 @@ from roikernels.torch import _portable
 from tests.crops.cases import KINDS, NORMALISED, noise, regions
 from tests.crops.test_arguments import UNSOUND, with_one_sound
 from tests.operators.arrays import assert_close, assert_same_bits
-from tests.pytorch.test_emulated import gpu  # noqa: F401
+from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
 
 SIZE, INDEX = (9, 13), np.array([0, 0, 0, 1, 1, 1, 1])
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -159,9 +159,10 @@ def test_a_cuda_graph_needs_no_upload(gpu):  # noqa: F811
     want = arrays(model(*inputs))
     gpu.enter()
     gpu.capturing = True
-    for _ in range(4):  # the last are replayed
+    for _ in range(3):
         assert_close(arrays(model(*inputs)), want)
-    assert gpu.played
+    with without_planning():
+        assert_close(arrays(model(*inputs)), want)
 
 
 @pytest.mark.slow

@@ -123,6 +123,8 @@ class Run:
             return array if self.choose([False, True]) else self.array(array.shape, array.dtype)
 
         form = self.choose(["column"] * 3 * can_have_column + ["list", "index", "counts", "listed"])
+        if form == "column" and count < 50 and self.choose([False, True]):
+            return {key: np.column_stack([image, rows]).tolist()}
         if form == "column":
             return {key: placed(np.column_stack([image + self.rarely(), rows]).astype("f4"))}
         if form == "list":
@@ -225,7 +227,8 @@ def crop(run):
         ]
     )
     regions = run.regions(key, draw, run.size(30), key != "matrices")
-    return partial(rk.crop, picture, (16, 40), **regions, channels=(2, 1, 0), mean=[1, 2, 3.5])
+    mean = np.array([1, 2, 3.5 + run.rarely()])
+    return partial(rk.crop, picture, (16, 40), **regions, channels=(2, 1, 0), mean=mean)
 
 
 FAMILIES = {

@@ -13,9 +13,11 @@ from roikernels._backends.cuda.runtime.cupy_runtime import (
     launcher_on_stream,
     wrap_cupy,
 )
+from roikernels._ops.replay import forget_calls
 from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
+from tests.cuda.test_replay import without_planning
 from tests.operators.examples import OPERATORS, example, for_each
 from tests.overlaps.boxes import UPRIGHT, scores_of
 
@@ -203,3 +205,30 @@ def test_suppression_waits_once_for_its_count_and_never_with_a_size(driver, size
         kept = roikernels.nms(*there, 0.4, size=size)
         assert (driver.waits, kept.device.id) == (of_one_read, 1)
         np.testing.assert_array_equal(kept.get(), UPRIGHT.true_nms(*given, 0.4, size=size))
+
+
+class Lent:
+    """Another framework's array."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **request):
+        return self.array.__dlpack__(**request)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def test_arrays_of_another_framework_are_replayed_too():
+    def check_at(size):
+        call = example("roi_align", size=(size, size + 2), count=size - 4)
+        got = roikernels.roi_align(
+            Lent(CUDA.place(call.x)), **call.but(boxes=Lent(call.boxes)).arguments
+        )
+        call.check_result(CUDA.fetch(got), call.expected(), False)
+
+    forget_calls()
+    check_at(12), check_at(13), check_at(14)
+    with without_planning():
+        check_at(15)

@@ -62,6 +62,26 @@ def test_other_values_at_other_addresses(backend, name, layout):
     assert [a.strides for a in leaves(got)] == [a.strides for a in leaves(want)]
 
 
+@pytest.mark.parametrize("in_host_memory", [(), ("boxes",)])
+@for_each(OPERATORS)
+def test_sizes_that_were_never_seen(backend, name, in_host_memory):
+    def results(step):
+        call = example(name, size=(13 + 12 * step, 16 + 48 * step), count=9 + step, channels=1)
+        grad, x = backend.place_boxes((call.upstream(), call.x))
+        options = {
+            key: value if key in in_host_memory else backend.place_boxes(value)
+            for key, value in call.arguments.items()
+        }
+        forward, backward = getattr(rk, name), getattr(rk, f"{name}_backward")
+        return backend.fetch([forward(x, **options), backward(grad, x, **options, wrt=call.wrt)])
+
+    want = results(2)
+    forget_calls()
+    results(1), results(3), results(3), results(1)
+    with without_planning():
+        assert_same_bits(results(2), want)
+
+
 def test_first_calls_that_overlap_in_time_still_lead_to_a_recording(backend):
     x, barrier, plan = np.ones((1, 1, 4, 4), np.float32), threading.Barrier(2), Call.__init__
 

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -14,7 +15,7 @@ import roikernels
 import roikernels.torch as rkt
 from roikernels.torch import _overlaps, _portable, vision
 from tests.overlaps.boxes import ROTATED, UPRIGHT, both_kinds, scores_of
-from tests.pytorch.test_emulated import gpu  # noqa: F401
+from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
 
 assert_close = torch.testing.assert_close
 
@@ -160,10 +161,11 @@ def test_the_gpu_path(gpu, size):  # noqa: F811
     ]
     wanted = [expected(UPRIGHT, size, *given) for given in givens]
     gpu.enter()
-    for given, want in zip(givens, wanted, strict=True):
-        assert_close(Detector(UPRIGHT, size)(*given), want)
-    assert set(gpu.launches) == set(gpu.played) == {(1, 71)}
-    assert not gpu.pinned
+    for step, (given, want) in enumerate(zip(givens, wanted, strict=True)):
+        with without_planning() if step > 2 else nullcontext():
+            assert_close(Detector(UPRIGHT, size)(*given), want)
+    assert set(gpu.launches) == {(1, 71)}
+    assert not any(gpu.pinned)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -40,7 +40,8 @@ def gpu(monkeypatch):
 
     def empty_pinned(*shape, pin_memory=False, **options):
         state.pinned.append(pin_memory)
-        return empty(*shape, **options)
+        tensor = empty(*shape, **options)
+        return reachable(tensor, writable=True) if tensor.numel() and not pin_memory else tensor
 
     def launcher_on_stream(launches, device, stream_of):
         def launch_all(*shapes):

@@ -23,6 +23,7 @@ from roikernels._core.device import (
     Launches,
     Runtime,
     Shape,
+    Strides,
 )
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
@@ -91,9 +92,11 @@ class CupyRuntime(Runtime):
         array, pointer = self.allocate(prod(shape) * dtype.itemsize, shape, dtype, strides)
         return DeviceArray(pointer, shape, strides, dtype, self, array)
 
-    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Shape) -> tuple[Any, int]:
-        memory, pointer = self.reserve(size)
-        return self._ndarray(shape, dtype, memory, strides), pointer
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
+        is_current = self._current_device() == self.device
+        memory = self._allocate(size) if is_current else self.reserve(size)[0]
+        # CuPy makes an array soonest from a scalar type.
+        return self._ndarray(shape, dtype.type, memory, strides), memory.ptr
 
     def reserve(self, size: int) -> tuple[Any, int]:
         """A `cupy.ndarray` costs more than its memory does."""

@@ -113,7 +113,9 @@ class Recorder(Runtime):
         for array in self._new:
             size, owner = prod(array.shape) * array.dtype.itemsize, array.owner.symbol
             if owner.name in results:
-                given = self.real.allocate, size, array.shape, array.dtype, array.strides
+                shape, dtype, strides = array.shape, array.dtype, array.strides
+                is_plain = size and strides == dense_strides(shape, dtype.itemsize, False)
+                given = self.real.allocate, size, shape, dtype, None if is_plain else strides
                 pattern = f"{owner.name}, {{name}} = {{}}({{}}, {{}}, {{}}, {{}})"
                 program.define(array.pointer, pattern, *given)
                 owner.needs.append(array.pointer)
