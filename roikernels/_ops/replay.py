@@ -50,7 +50,7 @@ class _History:
 
 
 @lru_cache(maxsize=1024)
-def _history(*key: Any) -> _History:
+def history_of(*key: Any) -> _History:
     return _History()
 
 
@@ -82,7 +82,7 @@ def layout_of_new(like: Any) -> tuple[Any, ...]:
 
 
 def forget_calls() -> None:
-    _history.cache_clear()
+    history_of.cache_clear()
     _host_history.cache_clear()
 
 
@@ -96,7 +96,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         places: list[Any] = []
         if not gather((*arguments, *options.values()), key, sizes, places, False):
             return function(*arguments, **options)
-        history = _history(*key)
+        history = history_of(*key)
         for play in history.plays:
             if (results := play(sizes, places)) is not None:
                 return results
