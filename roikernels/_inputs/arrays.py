@@ -72,7 +72,14 @@ def _check_listed(value: Any, name: str) -> None:
         raise ValueError(f"{name} must have a few numbers per box, got lists of shape {shape}")
 
 
-_listed_array = opaque(Stage.GIVEN)(np.array)
+@opaque(Stage.GIVEN)
+def _listed_array(value: Any, name: str) -> Array:
+    try:
+        return np.array(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+    except getattr(sys.modules.get("jax.errors"), "TracerArrayConversionError", ()):
+        return _refuse_tracer(value, name)
 
 
 def read_array(value: Any, name: str) -> Array:
@@ -80,12 +87,7 @@ def read_array(value: Any, name: str) -> Array:
     kind: Any = type(value)
     if isinstance(value, (list, tuple, range)):
         _check_listed(value, name)
-        try:
-            value = _listed_array(value)
-        except ValueError as error:
-            raise ValueError(f"{name} must have rows of one length: {error}") from None
-        except getattr(sys.modules.get("jax.errors"), "TracerArrayConversionError", ()):
-            _refuse_tracer(value, name)
+        value = _listed_array(value, name)
     elif _reader(kind) is _refuse and hasattr(value, "__array__"):
         value = np.asarray(value)
         if value.dtype == object:  # a frame's nullable columns

@@ -90,7 +90,8 @@ def look_right(
     """
     numbers = rows.ravel()
     # The root of the sum of squares bounds every number, and is one call that finds any NaN too.
-    if not float(numbers.dot(numbers)) ** 0.5 * max(scales) < limits.COORDINATE / 2:
+    bound = float(numbers.dot(numbers)) ** 0.5 + 1  # tiny squares underflow
+    if not bound * max(scales) < limits.COORDINATE / 2:
         return False
     if quiet or not len(rows):
         return True

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,10 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+Imports = dict[int, Array]  # by the `id` of an argument
+# What the call under way has read already. An adapter that holds one capsule can export only once.
+imported: ContextVar[Imports | None] = ContextVar("imported", default=None)
 
 
 @cache
@@ -64,6 +69,8 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def read_foreign(value: Any, name: str) -> Array:
+    if id(value) in (imports := imported.get() or {}):
+        return imports[id(value)]
     if getattr(value, "requires_grad", False):
         raise TypeError(
             f"{name} requires gradients, which these functions do not record: "

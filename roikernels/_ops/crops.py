@@ -171,7 +171,8 @@ def crop(
 
 
 def _as_list(option: Any) -> Any:
-    is_few = type(option) is np.ndarray and option.size <= limits.ROW
+    """An array of one element may stand for a scalar, which a list does not."""
+    is_few = type(option) is np.ndarray and 1 < option.size <= limits.ROW
     return option.tolist() if is_few else option
 
 

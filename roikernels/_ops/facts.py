@@ -1,6 +1,7 @@
 """Takes a call's arguments apart, into what must be equal for a replay and what may differ."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from roikernels._core.device import DeviceArray
 from roikernels._core.geometry import BoxKind, RoiGeometry
 from roikernels._inputs.arrays import is_cupy, is_foreign, read_array
-from roikernels._inputs.dlpack import is_on_gpu
+from roikernels._inputs.dlpack import Imports, is_on_gpu, read_foreign
 from roikernels._inputs.windows import Adaptive, Sliding
 from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.record import Operator
@@ -38,16 +39,25 @@ def holds_rows(value: Sequence[Any]) -> bool:
     return bool(value) and type(value[0]) in (list, tuple) and float in map(type, value[0])
 
 
-def _read(value: Any) -> list[Any]:
-    """As an array. Whatever is refused under any name is left to the planned call."""
-    try:
-        return [read_array(value, "out")]
-    except Exception:
-        return [NotImplemented]
+def _read(value: Any, role: str, follows_gpu_array: bool, imports: Imports) -> Any:
+    """As an array, in a GPU's call. What is refused under any name is left to the planned call."""
+    with suppress(Exception):
+        if role == "sequence" and follows_gpu_array:
+            return read_array(value, "out")
+        if role == "foreign" and (follows_gpu_array or is_on_gpu(value)):
+            if id(value) not in imports:
+                imports[id(value)] = read_foreign(value, "out")
+            return imports[id(value)]
+    return NotImplemented
 
 
 def gather(
-    values: Sequence[Any], key: list[Any], sizes: list[int], places: list[Any], is_nested: bool
+    values: Sequence[Any],
+    key: list[Any],
+    sizes: list[int],
+    places: list[Any],
+    imports: Imports,
+    is_nested: bool,
 ) -> bool:
     """Append the facts of some values, or give up, with False, at one that is of no known kind.
 
@@ -78,10 +88,11 @@ def gather(
         else:
             if role == "sequence" and not holds_rows(value):
                 key.append(len(value))
-                fits = len(key) + len(value) <= _MOST and gather(value, key, sizes, places, True)
+                is_short = len(key) + len(value) <= _MOST
+                fits = is_short and gather(value, key, sizes, places, imports, True)
             elif role == "sequence" or role == "foreign":
-                is_gpu_call = places or (role == "foreign" and is_on_gpu(value))
-                fits = bool(is_gpu_call) and gather(_read(value), key, sizes, places, False)
+                array = _read(value, role, bool(places), imports)
+                fits = gather([array], key, sizes, places, imports, False)
             else:
                 fits = False
             if fits:

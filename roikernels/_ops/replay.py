@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from roikernels._inputs.dlpack import Imports, imported
 from roikernels._ops.backends import cpu
 from roikernels._ops.facts import gather
 
@@ -94,18 +95,23 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         key: list[Any] = [function, *options]
         sizes: list[int] = []
         places: list[Any] = []
-        if not gather((*arguments, *options.values()), key, sizes, places, False):
-            return function(*arguments, **options)
-        history = history_of(*key)
-        for play in history.plays:
-            if (results := play(sizes, places)) is not None:
-                return results
-        results = function(*arguments, **options)
-        if history.is_due(sizes):
-            from roikernels._ops.tracing import record
+        imports: Imports = {}
+        history = None
+        if gather((*arguments, *options.values()), key, sizes, places, imports, False):
+            history = history_of(*key)
+            for play in history.plays:
+                if (results := play(sizes, places)) is not None:
+                    return results
+        token = imported.set(imports)
+        try:
+            results = function(*arguments, **options)
+            if history and history.is_due(sizes):
+                from roikernels._ops.tracing import record
 
-            if new := record(function, arguments, options, sizes, places, history.steady):
-                history.plays = (new, *history.plays)[:_MOST_PLAYS]
-        return results
+                if new := record(function, arguments, options, sizes, places, history.steady):
+                    history.plays = (new, *history.plays)[:_MOST_PLAYS]
+            return results
+        finally:
+            imported.reset(token)
 
     return call

@@ -83,7 +83,8 @@ class TorchRuntime(Runtime):
         # A copy from pageable memory can wait for the stream. PyTorch reuses this pinned block
         # only once the stream has read it.
         if torch.are_deterministic_algorithms_enabled():  # where `empty` would fill it first
-            pinned = torch.from_numpy(host.reshape(-1).view(UINT8)).pin_memory()
+            # Memory that is pinned already is not copied by pinning, and the caller may change it.
+            pinned = torch.from_numpy(host.flatten().view(UINT8)).pin_memory()
         else:
             pinned = torch.empty(host.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
             ctypes.memmove(pinned.data_ptr(), host.ctypes.data, host.nbytes)

@@ -1,5 +1,6 @@
 """What real CuPy asks of the driver on our behalf. test_stubbed.py runs these in a subprocess."""
 
+import gc
 import threading
 from unittest.mock import patch
 
@@ -208,13 +209,13 @@ def test_suppression_waits_once_for_its_count_and_never_with_a_size(driver, size
 
 
 class Lent:
-    """Another framework's array."""
+    """Another framework's array, which like a bare capsule can be read only once."""
 
     def __init__(self, array):
-        self.array = array
+        self.array, self.exports = array, [array.__dlpack__]
 
     def __dlpack__(self, **request):
-        return self.array.__dlpack__(**request)
+        return self.exports.pop()(**request)
 
     def __dlpack_device__(self):
         return self.array.__dlpack_device__()
@@ -232,3 +233,22 @@ def test_arrays_of_another_framework_are_replayed_too():
     check_at(12), check_at(13), check_at(14)
     with without_planning():
         check_at(15)
+
+
+def test_a_lent_array_is_read_once_by_a_call_that_is_refused_or_never_replayed():
+    x = np.ones((1, 1, 4, 4), np.float32)
+    with pytest.raises(TypeError, match="x must be float16"):
+        roikernels.max_pool(Lent(CUDA.place(x.astype(np.complex64))), 2)
+    pooled = roikernels.max_pool(Lent(CUDA.place(x)), range(2, 4))
+    assert CUDA.fetch(pooled).tolist() == [[[[1], [1]]]]
+
+
+def test_a_planned_launch_leaves_no_cycle_to_collect():
+    x = CUDA.place(np.ones((1, 1, 4, 4), np.float32))
+
+    def unreachable_after_a_call():
+        gc.collect()
+        roikernels.max_pool(x, range(2, 4))
+        return gc.collect()
+
+    assert [unreachable_after_a_call() for _ in range(2)][1] == 0

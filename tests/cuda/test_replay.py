@@ -227,3 +227,25 @@ def test_strides_tell_calls_apart(backend):
     turned = x.transpose(0, 1, 3, 2)
     want = run(backend, rk.max_pool, turned.copy(), 2)
     assert_same_bits([run(backend, rk.max_pool, turned, 2) for _ in range(3)], [want] * 3)
+
+
+def test_ragged_rows_are_named_by_a_replay_too(backend):
+    x, row = backend.place_boxes(np.ones((1, 1, 8, 8), np.float32)), np.array([0.0, 1, 1, 4, 4])
+    for start in 0, 1, 0, 1, 0, 1:
+        rk.roi_align(x, [row[start:]] * 2, 2)
+    with pytest.raises(ValueError, match="boxes must have rows of one length"):
+        rk.roi_align(x, [row, row[1:]], 2)
+
+
+def test_tiny_host_boxes_are_refused_at_a_huge_scale(backend):
+    x = backend.place_boxes(np.ones((1, 1, 8, 8), np.float32))
+    with pytest.raises(ValueError, match="once scaled"):
+        rk.roi_align(x, np.float32([[0, 0, 1e-24, 1e-24]]), 2, spatial_scale=1e33)
+
+
+def test_an_array_of_one_element_is_a_scalar_option_of_a_crop(backend):
+    image = backend.place_boxes(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
+    options = {"output_size": 4, "keep_aspect": True, "antialias": False, "mean": 2.0}
+    arrays = {name: np.array([[value]]) for name, value in options.items()}
+    want, got = (rk.crop(image, boxes=[[1, 1, 4, 7]], **each) for each in (options, arrays))
+    assert_same_bits(backend.fetch(got), backend.fetch(want))

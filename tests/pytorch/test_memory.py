@@ -37,3 +37,13 @@ def test_deterministic_mode_fills_nothing_for_an_upload(runtime, deterministic):
     host = np.arange(6, dtype=np.float32).reshape(2, 3)
     uploaded, filled = with_fills(lambda: runtime.upload(host))
     assert (uploaded.owner.view(torch.float32).tolist(), filled) == ([0, 1, 2, 3, 4, 5], [])
+
+
+def test_an_upload_never_reads_the_callers_pinned_memory_later(runtime, deterministic, monkeypatch):
+    host, queued = np.ones(4, np.float32), []
+    monkeypatch.setattr(
+        torch.Tensor, "copy_", lambda _, source, non_blocking: queued.append(source)
+    )
+    runtime.upload(host)
+    host *= 2
+    assert queued[0].view(torch.float32).tolist() == [1, 1, 1, 1]

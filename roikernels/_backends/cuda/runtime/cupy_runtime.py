@@ -147,16 +147,19 @@ class CupyRuntime(Runtime):
         current_stream = stream_of or self._current_stream
         prepared = [self._prepared(*pair) for pair in launches]
 
-        def launch_all(*shapes: tuple[int, int]) -> None:
-            if current_device() != device:
-                with self._cupy.cuda.Device(device):
-                    return launch_all(*shapes)
+        def launch_here(shapes: tuple[tuple[int, int], ...]) -> None:
             stream = current_stream(device)
             for number, (blocks, shared_bytes) in enumerate(shapes):
                 function, call, arguments, threads = prepared[number]
                 if shared_bytes > function.shared_bytes:
                     function.allow_shared(shared_bytes)
                 call(blocks * threads, arguments, shared_bytes, threads, stream)
+
+        def launch_all(*shapes: tuple[int, int]) -> None:  # recursion would make it a cycle
+            if current_device() == device:
+                return launch_here(shapes)
+            with self._cupy.cuda.Device(device):
+                return launch_here(shapes)
 
         return launch_all
 

@@ -22,6 +22,8 @@ from roikernels._core.layout import dense_strides
 from roikernels._core.symbols import NotRecordable, Program, Stage, Symbol, mapped, value_of
 
 _ALIGNED_ADDRESS = 2**40
+_INTEGER_CODES: dict[type, str] = {ctypes.c_int32: "i", ctypes.c_uint32: "I", ctypes.c_int64: "q"}
+_INTEGER_CODES |= {ctypes.c_uint64: "Q", ctypes.c_void_p: "Q"}
 
 
 class Owner:
@@ -135,8 +137,7 @@ def _values(fields: Fields) -> Fields:
 def _symbols_in(kind: Any, offset: int, value: Any) -> Iterator[tuple[int, str, Symbol]]:
     """Those that a ctypes type is filled with, each after its place and its code in `struct`."""
     if type(value) is Symbol:
-        code = {4: "i", 8: "q"}[ctypes.sizeof(kind)]
-        yield offset, code if kind(-1).value < 0 else code.upper(), value
+        yield offset, _INTEGER_CODES[kind], value
     elif isinstance(value, tuple) and issubclass(kind, ctypes.Array):
         item: Any = kind._type_
         for number, each in enumerate(value):
