@@ -23,7 +23,7 @@ def _cross(a: HostArray, b: HostArray) -> HostArray:
 def _turns(corners: HostArray) -> HostArray:
     """(4, K): the cross product of the two sides at each corner."""
     # With the boxes innermost every step is a long loop. Corners 0 and 1 come again at the end.
-    around = corners.T.take(_AROUND, axis=0).astype(np.float64)
+    around = corners.T.astype(np.float64, "C").take(_AROUND, axis=0)
     steps = around[1:] - around[:-1]  # five along x, one that is unused, and five along y
     turns: HostArray = steps[:4] * steps[7:] - steps[6:10] * steps[1:5]
     return turns
@@ -32,7 +32,7 @@ def _turns(corners: HostArray) -> HostArray:
 def are_not_convex(corners: HostArray) -> HostArray:
     """Whether some corners do not turn, or turn different ways."""
     turns = _turns(corners)
-    if turns.size and turns.item(turns.argmin()) > 0:  # all in the documented order, as is usual
+    if 0 not in (turns > 0).tobytes():  # all in the documented order, as is usual
         return np.zeros(len(corners), np.bool_)
     odd: HostArray = np.abs(np.sign(turns).sum(axis=0)) != 4
     return odd

@@ -11,6 +11,8 @@ from roikernels._core.symbols import recording
 from roikernels._inputs import limits
 from roikernels._inputs.options import shown
 
+_SMALL = bytes(range(128))
+
 
 class BoxWarning(UserWarning):
     """Boxes that can be pooled but are probably a mistake.
@@ -33,7 +35,7 @@ class BoxWarning(UserWarning):
 def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
     """Convert to int64 values that must be whole and in range(stop)."""
     whole = values.astype(np.int64)
-    if not _are_whole(values, whole, stop):
+    if not are_small_indices(values, stop):
         # Comparing across types takes several times as long as converting back.
         good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
         if not good.all():
@@ -45,21 +47,24 @@ def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArr
     return whole
 
 
-def _are_whole(values: HostArray, whole: HostArray, stop: int) -> bool:
-    """A quick test, without NumPy's slow-starting ufuncs. It fails -0.0, and no values."""
-    unsigned = whole.view(np.uint64)
-    is_below = len(whole) > 0 and unsigned.item(unsigned.argmax()) < stop
-    return is_below and whole.astype(values.dtype).tobytes() == values.tobytes()
+def are_small_indices(values: HostArray, stop: int) -> bool:
+    """A quick test, without NumPy's slow-starting ufuncs. It fails -0.0, and all above 127."""
+    small = values.astype(np.int8)
+    are_below = not small.tobytes().translate(None, _SMALL[:stop])
+    return are_below and small.astype(values.dtype).tobytes() == values.tobytes()
 
 
 def box_counts(values: HostArray, total: int) -> HostArray:
-    if values.astype(np.float64).sum() != total:
+    counts = values.tolist()  # so few that Python is quicker than NumPy
+    if sum(counts) != total:
         raise ValueError(
-            f"boxes_per_image must sum to the number of boxes, {total}, got "
-            f"{shown(values.tolist())}, which sums to {sum(values.tolist())}. "
-            "For offsets (a LoD) pass np.diff of them"
+            f"boxes_per_image must sum to the number of boxes, {total}, got {shown(counts)}, "
+            f"which sums to {sum(counts)}. For offsets (a LoD) pass np.diff of them"
         )
-    return whole_numbers(values, "boxes_per_image", "the count", total + 1)
+    if values.dtype.kind in "iu" and min(counts, default=0) >= 0:
+        return values.astype(np.int64)
+    with np.errstate(all="ignore"):
+        return whole_numbers(values, "boxes_per_image", "the count", total + 1)
 
 
 def scaled_in_range(
@@ -98,7 +103,7 @@ def look_right(
     first = rows.shape[1] - kind.numbers
     for row in 0, -1, len(rows) // 2:
         if _is_on_every_map(rows.item(row, first), rows.item(row, first + 1), scales, shapes):
-            return not len(kind.are_odd(rows[:, first:]).nonzero()[0])
+            return 1 not in kind.are_odd(rows[:, first:]).tobytes()
     return False
 
 

@@ -129,13 +129,13 @@ def joined_rows(parts: list[HostArray], real: DType, copy: bool = True) -> HostA
     if len(parts) == 1:
         rows = parts[0].astype(real, "C", copy=copy)
     else:
-        flattened = [part.reshape(len(part), prod(part.shape[1:])) for part in parts]
-        rows = np.concatenate([part.astype(real, "C") for part in flattened])
+        flat = [p if p.ndim == 2 else p.reshape(len(p), prod(p.shape[1:])) for p in parts]
+        rows = np.ascontiguousarray(np.concatenate(flat, dtype=real, casting="unsafe"))
     return rows if rows.ndim == 2 else rows.reshape(-1, prod(rows.shape[1:]))
 
 
 _whole_numbers = opaque(Stage.CHECKED)(quietly(box_checks.whole_numbers))
-_box_counts = opaque(Stage.CHECKED)(quietly(box_checks.box_counts))
+_box_counts = opaque(Stage.CHECKED)(box_checks.box_counts)
 
 
 @opaque(Stage.CHECKED)
@@ -150,7 +150,7 @@ def _checked_rows(
     quiet: bool,
 ) -> HostArray:
     kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
-    if has_image_column:
+    if has_image_column and not box_checks.are_small_indices(parts[0][:, 0], shapes[0][0]):
         box_checks.whole_numbers(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
     if level is _CHOSEN_ON_GPU:
         _check_range(rows, geometry, kind.name)

@@ -34,6 +34,7 @@ OPERATORS = {
     "adaptive_max_pool": replace(ROWS["global"], operator="adaptive_max_pool"),
     "prroi_pool": ROWS["iounet"],
     "prroi_pool_for_boxes": ROWS["tracker"],
+    "multiscale_roi_align_of_1024": ROWS["fpn_box"],
 }
 REPEATED, WITH_OUT = "repeated", "repeated with out"
 CHANGING, HOST_BOXES = "changing sizes", "changing sizes, boxes in host memory"

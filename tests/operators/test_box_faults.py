@@ -23,6 +23,7 @@ FAULTS = {
     "fractional image": (0, 0.9),
     "nan image": (0, np.nan),
     "image that wraps to 0": (0, 2.0**32),
+    "image whose low byte is 0": (0, 256),
 }
 UPRIGHT = [name for name in ROI_OPERATORS if "rotated" not in name and "perspective" not in name]
 NOT_CONVEX = {
