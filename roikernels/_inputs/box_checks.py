@@ -34,20 +34,25 @@ class BoxWarning(UserWarning):
 
 def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
     """Convert to int64 values that must be whole and in range(stop)."""
+    check_whole(values, name, what, stop)
+    return values.astype(np.int64)
+
+
+def check_whole(values: HostArray, name: str, what: str, stop: int) -> None:
+    if _are_small_indices(values, stop):
+        return
     whole = values.astype(np.int64)
-    if not are_small_indices(values, stop):
-        # Comparing across types takes several times as long as converting back.
-        good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
-        if not good.all():
-            row = int(good.argmin())
-            raise ValueError(
-                f"{name} row {row}: {what} must be a whole number, at least 0 and below {stop}, "
-                f"got {values[row]}"
-            )
-    return whole
+    # Comparing across types takes several times as long as converting back.
+    good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
+    if not good.all():
+        row = int(good.argmin())
+        raise ValueError(
+            f"{name} row {row}: {what} must be a whole number, at least 0 and below {stop}, "
+            f"got {values[row]}"
+        )
 
 
-def are_small_indices(values: HostArray, stop: int) -> bool:
+def _are_small_indices(values: HostArray, stop: int) -> bool:
     """A quick test, without NumPy's slow-starting ufuncs. It fails -0.0, and all above 127."""
     small = values.astype(np.int8)
     are_below = not small.tobytes().translate(None, _SMALL[:stop])

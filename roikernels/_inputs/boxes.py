@@ -150,8 +150,8 @@ def _checked_rows(
     quiet: bool,
 ) -> HostArray:
     kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
-    if has_image_column and not box_checks.are_small_indices(parts[0][:, 0], shapes[0][0]):
-        box_checks.whole_numbers(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
+    if has_image_column:
+        box_checks.check_whole(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
     if level is _CHOSEN_ON_GPU:
         _check_range(rows, geometry, kind.name)
     elif not box_checks.look_right(kind, rows, geometry.scales, shapes, quiet):
