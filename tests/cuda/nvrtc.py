@@ -4,7 +4,6 @@ python -m tests.cuda.nvrtc FILE.cu ENTRY [NAME=VALUE ...] [--arch 75] [--sass]
 """
 
 import argparse
-import io
 import os
 import re
 import shutil
@@ -36,7 +35,7 @@ class Compiled(NamedTuple):
         wheels = [f"{folder}/nvidia/cu13/bin" for folder in site.getsitepackages()]
         path = os.pathsep.join([*wheels, os.environ["PATH"]])
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.cubin + b"\0")  # CuPy drops the last byte
+            file.write(self.cubin)
             file.flush()
             command = [shutil.which("cuobjdump", path=path), "-sass", "-fun", self.name, file.name]
             listing = subprocess.check_output(command, text=True, env={**os.environ, "PATH": path})
@@ -45,14 +44,25 @@ class Compiled(NamedTuple):
 
 @cache
 def _compile(file, options, arch):
-    import cupy
+    """Return the cubin, the PTX and the compiler's log."""
+    from cuda.bindings import nvrtc
+    from cuda.pathfinder import find_nvidia_header_directory
 
-    options = cupy._core.core.assemble_cupy_compiler_options(options)
-    options += ("-ftz=true", f"-arch=sm_{arch}", "--device-as-default-execution-space")
-    program = cupy.cuda.compiler._NVRTCProgram(source_of(file), file, method="cubin")
-    log = io.StringIO()
-    cubin, _ = program.compile((*options, "--ptxas-options=-v"), log)
-    return cubin, cupy.cuda.nvrtc.getPTX(program.ptr).decode(), log.getvalue()
+    # CuPy adds all of these but the last.
+    options += (f"-I{find_nvidia_header_directory('cudart')}", "-ftz=true", f"-arch=sm_{arch}")
+    options += ("--device-as-default-execution-space", "--ptxas-options=-v")
+    _, program = nvrtc.nvrtcCreateProgram(source_of(file).encode(), file.encode(), 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+
+    def read(part):
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+        return bytes(buffer)
+
+    cubin, ptx, log = read("CUBIN"), read("PTX").decode(), read("ProgramLog").decode()
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
+    return cubin, ptx, log
 
 
 def compile_kernel(kernel, arch=90):

@@ -1,5 +1,6 @@
 """Compiles every operator's kernels through real CuPy on the stubbed driver. See check.sh."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -8,6 +9,15 @@ import numpy as np
 import roikernels
 from roikernels._self_check import sample_calls
 from tests.cuda import stub_driver
+
+
+def header_in_use(cupy):
+    """Return the path of the half-precision header, which NVRTC names when a type is declared twice."""
+    try:
+        cupy.RawModule(code="union __half {};\n#include <cuda_fp16.h>").compile()
+    except cupy.cuda.compiler.CompileException as error:
+        return re.search(r"/\S+/cuda_fp16\.h", str(error))[0]
+    raise AssertionError("the clash compiled")
 
 
 def main():
@@ -31,10 +41,9 @@ def main():
 
     mapped = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     compilers = {path for path in mapped if "libnvrtc" in path}
-    includes = [o[2:] for o in cupy._core.core.assemble_cupy_compiler_options(()) if o[:2] == "-I"]
     assert compilers
     assert driver.modules
-    for path in [roikernels.__file__, *compilers, *includes]:
+    for path in [roikernels.__file__, *compilers, header_in_use(cupy)]:
         assert path.startswith(sys.prefix), f"{path} is not from this environment"
     print(f"compiled {len(driver.modules)} modules with NVRTC {cupy.cuda.nvrtc.getVersion()}")
 
