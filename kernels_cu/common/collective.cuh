@@ -39,6 +39,21 @@ DEVICE Pack<T, count> warp_sums(Pack<T, count> values) {
   return values;
 }
 
+DEVICE uint32 lanes_before() { return (1u << threadIdx.x % WARP) - 1; }
+
+// Returns the lanes whose `value` has the same lowest `bits` as this one's. The whole warp calls
+// it.
+template <int bits>
+DEVICE uint32 lanes_alike(uint32 value) {
+  uint32 alike = ALL_LANES;
+#pragma unroll
+  for (int bit = 0; bit < bits; ++bit) {
+    const int32 own = int32(value << (31 - bit)) >> 31;
+    alike &= ~(__ballot_sync(ALL_LANES, own < 0) ^ own);
+  }
+  return alike;
+}
+
 // Bit b of lane l becomes bit l of lane b, as 32 ballots would make it. The whole warp calls it.
 DEVICE uint32 transposed_bits(uint32 bits) {
   uint32 low = 0x0000ffff;

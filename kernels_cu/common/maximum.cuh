@@ -33,12 +33,14 @@ struct Maximum {
 
   // Takes in cells from anywhere.
   DEVICE void merge(const Maximum& other) {
-    if (other.argmax < argmax ? !beats(value, other.value) : beats(other.value, value))
-      *this = other;
+    const bool wins =
+        beats(other.value, value) | (other.argmax < argmax & !beats(value, other.value));
+    value = wins ? other.value : value;
+    argmax = wins ? other.argmax : argmax;
   }
 };
 
-// A maximum without its argmax.
+// A maximum without its argmax. Where -0 and +0 tie, it is either.
 template <typename T>
 struct Largest {
   T value;
@@ -50,15 +52,17 @@ struct Largest {
 
   DEVICE void absorb(const Largest& later) {
 #if __CUDA_ARCH__ >= 800
-    // Spares the conversions, which 16-bit types need to keep up with memory. It prefers +0 to -0.
-    if constexpr (is_16_bit_float<T>) {
-      value = value == later.value ? value : __hmax_nan(value, later.value);
-    } else
-#endif
-    {
-      using Wide = Comparable<T>;
-      value = beats(convert<Wide>(later.value), convert<Wide>(value)) ? later.value : value;
+    // These cards have a maximum that keeps NaN, in one instruction.
+    if constexpr (is_16_bit_float<T>) return void(value = __hmax_nan(value, later.value));
+#ifdef __CUDACC_RTC__
+    if constexpr (is_same<T, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(later.value));
+      return;
     }
+#endif
+#endif
+    using Wide = Comparable<T>;
+    value = beats(convert<Wide>(later.value), convert<Wide>(value)) ? later.value : value;
   }
   DEVICE void merge(const Largest& other) { absorb(other); }
 };

@@ -1,5 +1,9 @@
 // The geometry of any windows along one axis, in closed form: the cells of a window, and the
-// windows of a cell. Neither costs more for a larger kernel or padding. Macro: OFFSET (a position).
+// windows of a cell. Neither costs more for a larger kernel or padding.
+//
+// Macros:
+//   OFFSET             the type of a position
+//   ADAPTIVE, DILATED  whether any axis may be so
 #pragma once
 
 #include "../common/common.cuh"
@@ -28,10 +32,10 @@ struct Slice {
   OFFSET first, step, count;
 };
 
-// From floor(i * ratio) up to ceil((i + 1) * ratio).
-DEVICE Slice adaptive_slice(const Ratio& ratio, OFFSET i) {
+// From floor(i * ratio) up to ceil((last + 1) * ratio).
+DEVICE Slice adaptive_slice(const Ratio& ratio, OFFSET i, OFFSET last) {
   const OFFSET first = ratio.times(i).quotient;
-  const Ratio::Product end = ratio.times(i + 1);
+  const Ratio::Product end = ratio.times(last + 1);
   return {first, 1, end.quotient + (end.remainder != 0) - first};
 }
 
@@ -48,11 +52,20 @@ struct WindowAxis {
   Divisor period;         // dilation / common_factor: how far apart such windows are
   Ratio inverse_stride;  // the inverse of stride / common_factor modulo the period, over the period
 
+  // Returns the distance from a window's first tap to its last.
+  DEVICE OFFSET reach() const {
+    return OFFSET(kernel - 1) * (DILATED ? OFFSET(dilation.value) : 1);
+  }
+
   // The taps of a window that lie in [begin, end).
   DEVICE Slice taps(OFFSET window, OFFSET begin, OFFSET end) const {
-    if (kernel == 0) return adaptive_slice(cells_per_window, window);
-    const OFFSET step = OFFSET(dilation.value);
+    if (ADAPTIVE && kernel == 0) return adaptive_slice(cells_per_window, window, window);
     const OFFSET start = window * OFFSET(stride.value) - OFFSET(before);
+    if (!DILATED) {
+      const OFFSET first = greater(start, begin);
+      return {first, 1, lesser<OFFSET>(start + OFFSET(kernel), end) - first};
+    }
+    const OFFSET step = OFFSET(dilation.value);
     const OFFSET skipped = dilation.quotient(greater<OFFSET>(begin - start, 0) + step - 1);
     const OFFSET reached = lesser<OFFSET>(dilation.quotient(end - 1 - start) + 1, OFFSET(kernel));
     return {start + skipped * step, step, reached - skipped};
@@ -64,14 +77,30 @@ struct WindowAxis {
     return taps(window, OFFSET(counted_begin), OFFSET(counted_end)).count;
   }
 
-  DEVICE Slice windows_of(OFFSET cell) const {
-    if (kernel == 0) return adaptive_slice(windows_per_cell, cell);
-    OFFSET padded = cell + OFFSET(before);
-    const OFFSET reach = OFFSET(kernel - 1) * OFFSET(dilation.value);
-    OFFSET first = stride.quotient(greater<OFFSET>(padded - reach, 0) + OFFSET(stride.value) - 1);
-    const OFFSET last = lesser<OFFSET>(stride.quotient(padded), OFFSET(outputs) - 1);
-    if (dilation.value == 1) return {first, 1, last - first + 1};
+  // Returns all cells from the start of one window to the end of a later one.
+  DEVICE Slice cells_under(OFFSET window, OFFSET last) const {
+    if (ADAPTIVE && kernel == 0) return adaptive_slice(cells_per_window, window, last);
+    const OFFSET first = greater<OFFSET>(window * OFFSET(stride.value) - OFFSET(before), 0);
+    const OFFSET end = last * OFFSET(stride.value) - OFFSET(before) + reach() + 1;
+    return {first, 1, lesser(end, OFFSET(length)) - first};
+  }
 
+  // Returns the windows that span any cell from `cell` to `last`, even between their taps.
+  DEVICE Slice windows_over(OFFSET cell, OFFSET last) const {
+    if (ADAPTIVE && kernel == 0) return adaptive_slice(windows_per_cell, cell, last);
+    const OFFSET earliest = greater<OFFSET>(cell + OFFSET(before) - reach(), 0);
+    const OFFSET first = stride.quotient(earliest + OFFSET(stride.value) - 1);
+    const OFFSET end = lesser<OFFSET>(stride.quotient(last + OFFSET(before)) + 1, OFFSET(outputs));
+    return {first, 1, end - first};
+  }
+
+  // Returns the windows that have a tap on a cell.
+  DEVICE Slice windows_of(OFFSET cell) const {
+    const Slice spanning = windows_over(cell, cell);
+    if (!DILATED || dilation.value == 1) return spanning;
+
+    OFFSET padded = cell + OFFSET(before), first = spanning.first;
+    const OFFSET last = first + spanning.count - 1;
     if (common_factor.divmod(padded) != 0) return {0, 1, 0};
     const OFFSET step = OFFSET(period.value);
     const OFFSET phase = inverse_stride.times(padded).remainder;

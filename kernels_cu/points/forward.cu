@@ -12,7 +12,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) points_forward(con
   __shared__ Levels levels;
   __shared__ __align__(16) Pack<int32, 4> tap_pixels[THREADS];
   __shared__ __align__(16) Pack<Real, 4> tap_weights[THREADS];
-  levels.read(p);
   const Share share(p);
   const int32 lane = threadIdx.x % LANES, query = share.run * GROUPS + threadIdx.x / LANES;
   const int32 points = int32(p.points.value), step = int32(p.heads.value) * p.channels;
@@ -21,11 +20,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) points_forward(con
   const VALUE* head = p.value + share.at(p, p.pixels, 0) * p.channels + channel;
 
   auto total = filled_pack<WIDTH>(Real(0)), sums = total;
+  // Each point is read a round ahead, so that its taps need not wait for it.
+  Sample next(p, own, lane);
+  levels.read(p);
   for (int32 first = 0; first < points; first += LANES) {
     const int32 point = lesser(first + lane, points - 1);
-    const Level level = levels.of_point(point);
-    const Point place = locate(p, own * points + point, level, levels.are_wrong);
-    const Real weight = convert<Real>(load(p.weights + own * points + point));
+    const Level level = levels.at[levels.number_of(point)];
+    const Point place = locate(next.location, level, levels.are_wrong);
+    const Real weight = convert<Real>(next.weight);
+    next = Sample(p, own, first + LANES + lane);
     Pack<int32, 4> pixels;
     Pack<Real, 4> weights;
 #pragma unroll

@@ -1,8 +1,8 @@
 // The gradients of the weights and locations, from each tap's dot, grad[n,q,m] · value[n,pixel,m].
 //
 // A group owns all slices of one query's head. In each round its lanes locate a point each, all add
-// their channels to the dots of every one of those points, and each gets its own point's totals. It
-// also writes any `entries`, in place of cells.cu. Its macros are those of points.cuh, and:
+// their channels to the dots of every one of those points, and each gets its own point's totals.
+// Its macros are those of points.cuh, and:
 //   ONE_SLICE       whether a slice is exactly the head
 //   UNROLL, BLOCKS  the points whose loads are in flight together, and the blocks to fit on an SM
 #include "points.cuh"
@@ -44,9 +44,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   for (int32 first = 0; first < points; first += LANES) {
     const int32 point = lesser(first + lane, points - 1);
     const int64 sample = own * points + point;
-    const Level level = levels.of_point(point);
-    const Point place = locate(p, sample, level, levels.are_wrong);
-    const Real weight = convert<Real>(load(p.weights + sample));
+    const Level level = levels.at[levels.number_of(point)];
+    const Sample given(p, own, point);
+    const Point place = locate(given.location, level, levels.are_wrong);
+    const Real weight = convert<Real>(given.weight);
     Pack<int32, 4> own_pixels;
 #pragma unroll
     for (int tap = 0; tap < 4; ++tap)
@@ -82,11 +83,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     __syncwarp();
     auto dots = read_pack<4>(tap_dots[slot(lane)].at);
     if (query >= p.queries || first + lane >= points) continue;
-    if (p.entries) {
-      const int32 number = query * points + point;
-      p.entries[share.at(p, 1, 0) * (p.queries * points) + number] = {place.cell(level, p.pixels),
-                                                                      number};
-    }
 #pragma unroll
     for (int tap = 0; tap < 4; ++tap)
       dots[tap] = own_pixels[tap] < 0 ? 0 : dots[tap];  // even for a NaN in `grad`

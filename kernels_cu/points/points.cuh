@@ -2,10 +2,10 @@
 // place.
 //
 // A head is the D channels of one of an image's M heads. Each of its Q queries has T points. A
-// group of LANES threads works on one query, pixel or chunk, with WIDTH channels in each lane. A
+// group of LANES threads works on one query or pixel, with WIDTH channels in each lane. A
 // slice is those LANES * WIDTH channels.
 //
-// Macros, from points/engine.py:
+// Macros, from points/plans.py:
 //   VALUE, GRAD, LOCATION, WEIGHT  the types of those arrays, and of their gradients
 //   LANES, WIDTH, THREADS          as above, and the threads of a block
 #pragma once
@@ -33,16 +33,17 @@ struct PointsParams {
   VALUE* out;                 // as `grad`, or in backward as `value`
   LOCATION* grad_locations;   // or null
   WEIGHT* grad_weights;       // or null
-  Entry* entries;             // (N, M, Q * T), or null
-  Range* ranges;              // (N, M, S)
-  Real* partials;             // (N, M, chunks, 4, D)
+  Entry* entries;             // (N, M, Q * T), if the points are sorted
+  int32* counts;              // as in sort.cu
+  const int32* starts;        // (N, M, buckets): each bucket's first entry
+  Real* sums;                 // on their way to the gradient of the value
   Divisor slices, heads, runs, points;
-  int32 first_block, pixels, channels, queries, chunks, chunk_shift, rounds;
+  int32 first_block, pixels, channels, queries;
+  int32 buckets, rows, first_channel;  // with sorted points, `sums` is (N, M, slices, rows, ROW)
   Shapes shapes;
 };
 
-// A block has a run of GROUPS queries, pixels or chunks of one head, so that they share the L1
-// cache.
+// A block has a run of queries, entries or tiles of one head, so that they share the L1 cache.
 struct Share {
   int32 image, head, run, channel;
 
@@ -94,15 +95,10 @@ struct Levels {
     }
     __syncthreads();
   }
-  DEVICE Level of_point(int32 point) const {
+  DEVICE int number_of(int32 point) const {
     int level = 0;
     while (point >= at[level].end_point) ++level;
-    return at[level];
-  }
-  DEVICE Level of_pixel(int32 pixel) const {
-    int level = 0;
-    while (pixel >= at[level].start + at[level].height * at[level].width) ++level;
-    return at[level];
+    return level;
   }
 };
 
@@ -112,8 +108,11 @@ struct Axis {
   int32 low;
   Real fraction;
 
+  DEVICE static Real position(Real location, int32 side) {
+    return sub(mul(location, Real(side)), Real(0.5));
+  }
   DEVICE Axis(Real location, int32 side) {
-    Real position = sub(mul(location, Real(side)), Real(0.5));
+    Real position = Axis::position(location, side);
     if (position < -2 || position > Real(side)) position = -2;
     const Real whole = round_down(position);
     low = int32(greater(whole, Real(-2)));
@@ -131,19 +130,42 @@ struct Point {
     const bool is_on = x.has(tap % 2, level.width) && y.has(tap / 2, level.height);
     return is_on ? level.start + (y.low + tap / 2) * level.width + x.low + tap % 2 : -1;
   }
-  DEVICE int32 cell(const Level& level, int32 none) const {
-    const bool is_on =
-        uint32(x.low + 1) <= uint32(level.width) && uint32(y.low + 1) <= uint32(level.height);
-    return is_on ? level.start + greater(y.low, 0) * level.width + greater(x.low, 0) : none;
+};
+
+// Reads the points of one head.
+struct Head {
+  const LOCATION* locations;
+  const WEIGHT* weights;
+  uint64 step;  // from one query to the next
+
+  DEVICE Head(const PointsParams& p, const Share& share) : step(p.heads.value * p.points.value) {
+    const int64 first = share.at(p, p.queries, 0) * p.points.value;
+    locations = p.locations + 2 * first, weights = p.weights + first;
+  }
+  DEVICE Pack<LOCATION, 2> location(uint32 query, uint32 point) const {
+    return load_pack<2>(locations + 2 * (query * step + point));
+  }
+  DEVICE WEIGHT weight(uint32 query, uint32 point) const {
+    return load(weights + (query * step + point));
   }
 };
 
-DEVICE Point locate(const PointsParams& p, int64 sample, const Level& level,
-                    bool is_wrong = false) {
-  const auto location = convert_pack<Real>(load_pack<2>(p.locations + 2 * sample));
+DEVICE Point locate(Pack<LOCATION, 2> given, const Level& level, bool is_wrong = false) {
+  const auto location = convert_pack<Real>(given);
   return {Axis(is_wrong ? not_a_number<Real>() : location[0], level.width),
           Axis(location[1], level.height)};
 }
+
+// What a lane reads of one of a query's points. Past their end it reads the last again.
+struct Sample {
+  Pack<LOCATION, 2> location;
+  WEIGHT weight;
+
+  DEVICE Sample(const PointsParams& p, int64 query, int32 point) {
+    const int64 at = query * p.points.value + lesser(point, int32(p.points.value) - 1);
+    location = load_pack<2>(p.locations + 2 * at), weight = load(p.weights + at);
+  }
+};
 
 // Where a group keeps its nth point in shared memory: beside the other groups' of its warp, so that
 // they read different banks.
@@ -151,13 +173,16 @@ DEVICE int slot(int n) {
   return threadIdx.x / WARP * WARP + n * (WARP / LANES) + threadIdx.x % WARP / LANES;
 }
 
-// A lane's channels of row `row` from `first`, or zeros for the row -1.
+// Returns the address of a row. In unsigned bytes, that takes one instruction.
+template <typename T>
+DEVICE T* row_of(T* first, int32 row, int32 step) {
+  return (T*)((const uint8*)first + uint64(uint32(row)) * (uint32(step) * uint32(sizeof(T))));
+}
+
+// Returns a lane's channels of row `row` from `first`, or zeros for the row -1.
 template <typename T>
 DEVICE Pack<Real, WIDTH> load_row(const T* first, int32 row, int32 step) {
-  // In unsigned bytes, the address takes one instruction.
-  const auto* bytes =
-      reinterpret_cast<const uint8*>(first) + uint64(uint32(row)) * uint32(step * sizeof(T));
-  return convert_pack<Real>(load_or_zero<WIDTH>(reinterpret_cast<const T*>(bytes), row >= 0));
+  return convert_pack<Real>(load_or_zero<WIDTH>(row_of(first, row, step), row >= 0));
 }
 
 DEVICE void add_scaled(Pack<Real, WIDTH>& sums, Real weight, const Pack<Real, WIDTH>& terms) {

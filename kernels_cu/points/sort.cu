@@ -1,26 +1,25 @@
-// Sorts each head's entries by cell, stably, and finds each cell's range: (heads, count) entries.
+// Sorts each head's entries by bucket, stably, and finds where each starts: (heads, count) entries.
 //
 // One pass of the radix sort orders them by eight bits. A block owns a tile of a head's list, and a
-// warp OWNED consecutive rows of 32 entries in it. Where a list has several tiles, `points_count`
-// and `points_scan` first tell each where its digits go.
+// warp OWNED consecutive rows of 32 entries in it. `points_count` and `points_scan` first tell
+// each tile where its digits go. For the first pass list.cu has done the counting.
 //
-// Macros, from points/engine.py:
+// Macros, from points/sorting.py:
 //   OWNED    the entries of a thread
 //   THREADS  one for each digit
 #include "../common/collective.cuh"
 #include "entries.cuh"
 
-constexpr int DIGITS = 256, WARPS = THREADS / WARP;
-static_assert(THREADS == DIGITS);
+constexpr int WARPS = THREADS / WARP;
 
 struct SortParams {
   const Entry* source;
   Entry* target;
-  int32* counts;  // (heads, tiles + 1, DIGITS), or null with one tile. The last row has the totals.
-  Range* ranges;  // (heads, cells), zeroed
+  int32* counts;  // (heads, tiles + 1, DIGITS). The last row has the totals.
+  int32* starts;  // (heads, buckets)
   int64 first_block;
   Divisor tiles;
-  int32 count, cells, shift;
+  int32 count, buckets, shift;
 };
 
 struct Tile {
@@ -40,7 +39,7 @@ struct Tile {
     return p.counts + (head * (p.tiles.value + 1) + tile) * DIGITS + threadIdx.x;
   }
   DEVICE int digit(const SortParams& p, int n) const {
-    return entries[n].cell >> p.shift & (DIGITS - 1);
+    return entries[n].bucket >> p.shift & (DIGITS - 1);
   }
 
   // Each warp's count of each digit, and how many equal digits precede each entry in its warp.
@@ -53,15 +52,9 @@ struct Tile {
 #pragma unroll
     for (int n = 0; n < OWNED; ++n) {
       const bool is_there = first + n * WARP < p.count;
-      uint32 equal = __ballot_sync(ALL_LANES, is_there);
-      if (!equal) break;
-#pragma unroll
-      for (int bit = 1; bit < DIGITS; bit *= 2) {
-        const uint32 set = __ballot_sync(ALL_LANES, digit(p, n) & bit);
-        equal &= digit(p, n) & bit ? set : ~set;
-      }
+      const uint32 equal = __ballot_sync(ALL_LANES, is_there) & lanes_alike<8>(digit(p, n));
       int32& count = of_warps[threadIdx.x / WARP][digit(p, n)];
-      ranks[n] = count + __popc(equal & ((1u << lane) - 1));
+      ranks[n] = count + __popc(equal & lanes_before());
       __syncwarp();
       if (equal >> lane == 1) count = ranks[n] + 1;
       __syncwarp();
@@ -72,22 +65,9 @@ struct Tile {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) points_count(const SortParams p) {
-  __shared__ int32 counts[DIGITS];
   const Tile tile(p);
-  counts[threadIdx.x] = 0;
-  __syncthreads();
-#pragma unroll
-  for (int n = 0; n < OWNED; ++n) {
-    // Neighbours mostly agree in their high bits, and would queue at one counter.
-    const bool is_there = tile.first + n * WARP < p.count;
-    const int digit = tile.digit(p, n), common = __shfl_sync(ALL_LANES, digit, 0);
-    const uint32 agreeing = __ballot_sync(ALL_LANES, is_there && digit == common);
-    const bool is_first = threadIdx.x % WARP == 0;
-    if (is_there && (is_first || digit != common))
-      atomicAdd(counts + digit, is_first ? __popc(agreeing) : 1);
-  }
-  __syncthreads();
-  *tile.counts(p, tile.number) = counts[threadIdx.x];
+  *tile.counts(p, tile.number) = count_digits<OWNED>(
+      [&](int n) { return tile.first + n * WARP < p.count ? tile.digit(p, n) : -1; });
 }
 
 // A block owns a head, and replaces each count with the sum of the earlier tiles'.
@@ -113,14 +93,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) points_scan(const SortPara
 extern "C" __global__ void __launch_bounds__(THREADS) points_sort(const SortParams p) {
   __shared__ int32 places[WARPS][DIGITS], of_warp[WARPS];
   const Tile tile(p);
-  int32 place = p.counts ? *tile.counts(p, tile.number) : 0;
-  int32 total = p.counts ? *tile.counts(p, p.tiles.value) : 0;
+  int32 place = *tile.counts(p, tile.number);
+  const int32 total = *tile.counts(p, p.tiles.value);
   const auto ranks = tile.rank(p, places);
   const int own_warp = threadIdx.x / WARP;
-  if (!p.counts) {
-#pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) total += places[warp][threadIdx.x];
-  }
   const int32 through = running_sum(total);
   if (threadIdx.x % WARP == WARP - 1) of_warp[own_warp] = through;
   __syncthreads();
@@ -140,21 +116,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) points_sort(const SortPara
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) points_ranges(const SortParams p) {
-  const Tile tile(p);
-  const Entry* list = p.source + tile.head * p.count;
-  Range* ranges = p.ranges + tile.head * p.cells;
-  int32 earlier[OWNED];
-#pragma unroll
-  for (int n = 0; n < OWNED; ++n)
-    earlier[n] = load(&list[clamp(tile.first + n * WARP - 1, 0, p.count - 1)].cell);
-#pragma unroll
-  for (int n = 0; n < OWNED; ++n) {
-    const int32 at = tile.first + n * WARP, cell = tile.entries[n].cell;
-    if (at < p.count && cell != earlier[n]) {
-      ranges[earlier[n]].end = at;
-      if (cell < p.cells) ranges[cell].begin = at;
-    }
-    if (at == p.count - 1 && cell < p.cells) ranges[cell].end = p.count;
+// A warp owns a bucket. Each step of its search divides the range by 32.
+extern "C" __global__ void __launch_bounds__(THREADS) points_starts(const SortParams p) {
+  const int64 own = (p.first_block + blockIdx.x) * WARPS + threadIdx.x / WARP;
+  const Entry* list = p.source + own / p.buckets * p.count;
+  const int32 bucket = int32(own % p.buckets);
+  int32 start = 0;
+  for (int bits = (31 - __clz(p.count)) / 5 * 5; bits >= 0; bits -= 5) {
+    const int64 last = start + (int64(threadIdx.x % WARP + 1) << bits) - 1;
+    const bool is_before = last < p.count && load(list + last).bucket < bucket;
+    start += __popc(__ballot_sync(ALL_LANES, is_before)) << bits;
   }
+  if (threadIdx.x % WARP == 0) p.starts[own] = start;
 }

@@ -1,5 +1,5 @@
 // target[o,z,y,x,c] = the maximum or the weighted sum of source[o,:,:,:,c] over one slice per axis,
-// for any windows, forward and backward: dilated, adaptive, or as large as the map.
+// forward and backward, where windows are too few or too large for tile.cu.
 //
 // An item is WIDTH channels of one target cell. Its workers are threads that take every n-th
 // position of each slice: `lanes` of them in a block, which merge in shared memory, in each of

@@ -233,6 +233,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     window_patch(const PatchParams p) {
   for (OFFSET item = OFFSET(blockIdx.x) * THREADS + threadIdx.x; item < OFFSET(p.count);
        item += OFFSET(gridDim.x) * THREADS) {
-    pool_patch<Reduced<Sum, true>>(p, item);
+    pool_patch<Reduced<Sum>>(p, item);
   }
 }

@@ -1,19 +1,23 @@
-// out[n,c] = the maximum or mean of x[n,c,...], and its gradient. Both kernels treat the large
-// array as one flat run of aligned vectors, so a plane of 49 cells moves 16 bytes at a time too.
+// Windows that are each one unbroken run of memory: whole planes, or long windows on a signal. Both
+// kernels treat the large array as one flat run of aligned vectors, so a plane of 49 cells moves 16
+// bytes at a time too.
 //
-// global_forward (channels first): a few neighbouring lanes own a plane. They read the vectors that
-//   overlap it, UNROLL at a time, skip the cells of other planes, and merge by shuffles.
-// global_backward: a thread owns UNROLL vectors of the input's gradient.
+// global_forward (channels first): a few neighbouring lanes own a window. They read the vectors
+//   that overlap it, UNROLL at a time, skip the cells outside it, and merge by shuffles.
+// global_backward (whole planes): a thread owns UNROLL vectors of the input's gradient.
 //
-// Macros, from plan_global in window/whole.py, beside UNROLL and those of window.cuh:
+// Macros, from plan_global in window/whole.py, beside UNROLL and those of the headers:
 //   CHANNELS_LAST, WIDTH, THREADS  the memory order, a vector's elements, and a block's threads
+//   WHOLE                          whether each window is a whole plane
 #include "window.cuh"
+#include "../geometry/window_axis.cuh"
 
 struct GlobalParams {
   WindowArrays arrays;
-  Divisor cells;  // in a plane
-  Divisor packs;  // inner / WIDTH
-  int64 count;    // forward, of planes; backward, of vectors
+  WindowAxis windows;
+  Divisor cells, outputs;  // of a plane
+  Divisor packs;           // inner / WIDTH
+  int64 count;             // forward, of windows; backward, of vectors
   int32 lane_bits;
 };
 
@@ -32,18 +36,21 @@ DEVICE Accumulator from_lane_xor(const Accumulator& reduced, int distance) {
 extern "C" __global__ void __launch_bounds__(THREADS) global_forward(const GlobalParams p) {
   using Accumulator = Reduced<Sum>;
   const int lanes = 1 << p.lane_bits, lane = threadIdx.x & (lanes - 1);
-  const int cells = int(p.cells.value), planes_in_block = THREADS >> p.lane_bits;
-  for (OFFSET first = OFFSET(blockIdx.x) * planes_in_block; first < OFFSET(p.count);
-       first += OFFSET(gridDim.x) * planes_in_block) {
-    // Spare lanes repeat the last plane, so that whole warps reach the shuffles.
+  const int windows_in_block = THREADS >> p.lane_bits;
+  for (OFFSET first = OFFSET(blockIdx.x) * windows_in_block; first < OFFSET(p.count);
+       first += OFFSET(gridDim.x) * windows_in_block) {
+    // Spare lanes repeat the last window, so that whole warps reach the shuffles.
     const OFFSET wanted = first + (threadIdx.x >> p.lane_bits);
-    const OFFSET plane = lesser<OFFSET>(wanted, OFFSET(p.count) - 1);
-    const SOURCE* source = p.arrays.source + plane * cells;
-    const int lead = int(plane * cells & (WIDTH - 1));
+    OFFSET plane = lesser<OFFSET>(wanted, OFFSET(p.count) - 1);
+    const OFFSET window = WHOLE ? 0 : p.outputs.divmod(plane);
+    const Slice taps = WHOLE ? Slice{0, 1, OFFSET(p.cells.value)} : p.windows.cells_of(window);
+    const OFFSET offset = plane * OFFSET(p.cells.value) + taps.first;
+    const SOURCE* source = p.arrays.source + offset;
+    const int cells = int(taps.count), lead = int(offset & (WIDTH - 1));
     const int last_vector = ((lead + cells - 1) & -WIDTH) - lead;
 
     Accumulator whole = {};
-    if (MAXIMUM) whole = Accumulator::of(load(source), 0);
+    if (MAXIMUM) whole = Accumulator::of(load(source), taps.first);
     for (int start = lane * WIDTH - lead; start < cells; start += UNROLL * lanes * WIDTH) {
       Accumulator part = MAXIMUM ? whole : Accumulator{};
 #pragma unroll
@@ -53,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) global_forward(const Globa
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) {
           Accumulator grown = part;
-          grown.absorb(Accumulator::of(values[i], position + i));
+          grown.absorb(Accumulator::of(values[i], taps.first + position + i));
           part = uint32(position + i) < uint32(cells) ? grown : part;
         }
       }
@@ -62,9 +69,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) global_forward(const Globa
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
       whole.merge(from_lane_xor(whole, distance));
     }
-    if (lane == 0 && wanted == plane) {
-      store_results<1>(p.arrays, plane, &whole, [&](Sum sum, int) {
-        return STATED_DIVISOR ? sum * Sum(p.arrays.stated_share) : sum / Sum(cells);
+    if (lane == 0 && wanted < OFFSET(p.count)) {
+      store_results<1>(p.arrays, wanted, &whole, [&](Sum sum, int) {
+        if (STATED_DIVISOR) return sum * Sum(p.arrays.stated_share);
+        return sum / Sum(WHOLE ? cells : p.windows.counted_taps(window));
       });
     }
   }

@@ -35,11 +35,9 @@ struct Total {
 };
 
 // What some cells of a window reduce to. A sum of them is kept in T.
-// Of -0 and +0 the first wins, so cells that are not taken `in_order` need their argmax too.
-template <typename T, bool in_order = false>
-using Reduced = Select<!FINDS_MAXIMUM, Total<T>,
-                       Select<INDICES || (is_floating<Comparable<SOURCE>> && !in_order),
-                              Maximum<SOURCE, OFFSET>, Largest<SOURCE>>>;
+template <typename T>
+using Reduced =
+    Select<!FINDS_MAXIMUM, Total<T>, Select<INDICES, Maximum<SOURCE, OFFSET>, Largest<SOURCE>>>;
 
 // Writes `count` consecutive results. `finish` turns a sum into its result.
 template <int count, typename Accumulator, typename Finish>

@@ -6,6 +6,7 @@ import numpy as np
 
 import roikernels
 from tests import reference
+from tests.backends import BACKENDS
 from tests.operators.arrays import assert_close, named_type
 
 WRT = ("value", "locations", "weights")
@@ -53,6 +54,12 @@ class Case:
         likes = self.value, self.value, self.locations, self.weights
         assert [a.dtype for a in got] == [a.dtype for a in likes]
         assert_close(got, self.expected())
+
+
+def on_numpy(case):
+    """The reference is too slow for large cases, and is held against NumPy on the small ones."""
+    with BACKENDS["numpy"].activate():
+        return case.results(BACKENDS["numpy"])
 
 
 def example(

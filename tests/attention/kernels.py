@@ -9,11 +9,13 @@ from tests.cuda.recording import Recorder
 
 SMALL = {
     "points": {
-        "THREADS": 64,
+        "MANY_QUERIES": (64, 2, 4),
+        "FEW_HEADS": 0,
+        "GATHER": (64, 2, 4),
+        "GATHER_ROUNDS": 1,
+        "TILE_FULLNESS": 4,
+        "PIECE_ROUNDS": 1,
         "SORTED_PER_THREAD": 1,
-        "SORTED_PER_THREAD_AT_ONCE": 1,
-        "CELLS_PER_THREAD": 1,
-        "LEAST_CHUNK": 2,
     }
 }
 
@@ -40,8 +42,8 @@ def attention(
     return forward, recorder.launches
 
 
-def value_alone(dtype, channels_last):
-    return attention(dtype, channels_last, wrt="value")
+def encoder(dtype, channels_last):
+    return attention(dtype, channels_last, ((200, 334), (100, 167)), 83_500)
 
 
-CALLS = [attention, value_alone]
+CALLS = [attention, encoder]

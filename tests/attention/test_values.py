@@ -4,17 +4,9 @@ import numpy as np
 import pytest
 
 import roikernels
-from tests.attention.cases import WRT, example
+from tests.attention.cases import WRT, example, on_numpy
 from tests.backends import BACKENDS
 from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits, named_type
-
-NUMPY = BACKENDS["numpy"]
-
-
-def on_numpy(case):
-    """The reference is too slow for these sizes, and is held against NumPy on the small ones."""
-    with NUMPY.activate():
-        return case.results(NUMPY)
 
 
 @pytest.mark.quick
@@ -169,13 +161,13 @@ def test_a_nan_pixel_reaches_only_the_queries_that_weigh_it(backend, pixel):
 def test_a_nan_gradient_reaches_only_the_pixels_that_it_weighs(backend):
     case = example(queries=150, images=1, heads=2, channels=6, shapes=((3, 3),), points=1)
     case.locations[0, 0, 1], case.grad[0, 0, 6] = 0.1, np.nan
-    case.locations[0, 1:80] = 0.2  # a long cell, whose other points weigh all four pixels
+    case.locations[0, 1:80] = 0.2  # other points of that cell weigh all four pixels
     assert_close(case.backward(backend, "value"), case.expected()[1])
 
 
 def test_many_points_on_many_pixels(backend):
-    """On a GPU a head's list has several tiles, and its sort three passes."""
-    case = example(shapes=((260, 255), (3, 2)), images=1, queries=1100, heads=2, channels=1)
+    """On a GPU a head's list has several tiles, and its sort two passes."""
+    case = example(shapes=((260, 255), (3, 2)), images=1, queries=2100, heads=2, channels=1)
     assert_close(case.results(backend), on_numpy(case))
 
 

@@ -28,8 +28,13 @@ def check_first_zero(backend, name, options, x):
     planes = x.reshape(*x.shape[:2], -1)
     want = np.take_along_axis(planes, indices.reshape(*x.shape[:2], -1), 2).reshape(indices.shape)
     call = Call(name, x, options)
-    assert_same_bits(call.forward(backend), want)
     assert_same_bits(call.forward(backend, return_indices=True), [want, indices])
+    if not backend.is_gpu:
+        return assert_same_bits(call.forward(backend), want)
+    # Without indices, a GPU's zero has the sign of any tied cell.
+    np.testing.assert_array_equal(call.forward(backend), want)
+    negative = np.where(x == 0, -np.zeros_like(x), x)
+    assert np.signbit(call.but(x=negative).forward(backend)).all()
 
 
 @both_orders

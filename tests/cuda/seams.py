@@ -59,11 +59,17 @@ SMALL = {
         "LEAST_TAPS_PER_SPLIT_WORKER": 1,
         "MOST_LANES": 4,
         "MOST_SPLITS": 8,
+        "TILE_THREADS": 32,
+        "TILE_BYTES": 6144,
+        "LEAST_SPLIT_CHANNELS": 5,
+        "LEAST_KERNEL_FOR_LONG_RUNS": (8, 8),
     },
     **attention.SMALL,
     **overlaps.SMALL,
 }
 CRAMPED = {"reverse": True, "tuning": SMALL}
+# Every window that is not a patch or a plane is split among threads and blocks.
+SPLIT = CRAMPED | {"tuning": SMALL | {"window": SMALL["window"] | {"LONG_COLUMN": 0}}}
 SETTINGS = {"usual": USUAL, "cramped": CRAMPED}
 
 
@@ -71,7 +77,7 @@ SETTINGS = {"usual": USUAL, "cramped": CRAMPED}
 def emulated(setting="usual"):
     """Emulate CUDA, and yield a function that lists the kernels launched so far."""
     with (
-        emulate_cuda(**SETTINGS[setting]),
+        emulate_cuda(**(SETTINGS | {"split": SPLIT})[setting]),
         patch.object(RUNTIME, "launch", wraps=RUNTIME.launch) as launch,
     ):
         yield lambda: [call.args[0].kernel for call in launch.call_args_list]

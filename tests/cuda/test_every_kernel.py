@@ -57,6 +57,7 @@ CALLS = [
         offsets=(10, 2, 7, 7),
         output_size=7,
     ),
+    partial(launches_of, "avg_pool", (2, 16, 32, 32), kernel_size=5, stride=1),
     partial(launches_of, "adaptive_avg_pool", (1, 2, 3000, 3000), output_size=1),
 ]
 

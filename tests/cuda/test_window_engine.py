@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import roikernels
+from roikernels._backends.cuda.window.axis import Ratio, ratio
 from roikernels._backends.cuda.window.engine import pool
-from roikernels._backends.cuda.window.general import Ratio, ratio
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.types import FLOAT32
 from tests import reference
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.seams import emulated
+from tests.emulator.runtime import broken_limit
 from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.slow
@@ -71,21 +72,79 @@ def test_common_windows(name, shape, window, options, vectors):
 
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
-@pytest.mark.parametrize("setting", ["usual", "cramped"])
+@pytest.mark.parametrize("setting", ["usual", "cramped", "split"])
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 3), (4, 6), (6, 4), (5, 1), (3, 3)])
 def test_strides_and_dilations_with_and_without_common_factors(name, setting, stride, dilation):
     options = {"dilation": dilation, "ceil_mode": True, "setting": setting}
     if name == "avg_pool":
         options["count_include_pad"] = True
     kernels = check(name, (1, 2, 19, 26), (4, 5), stride, [(2, 1), (3, 0)], **options)
-    assert "window_any" in names(kernels)
+    assert ("window_any" if setting == "split" else "window_tile") in names(kernels)
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("setting", ["usual", "cramped"])
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        ((2, 4, 10, 41), (5, 1, 2), {}),
+        ((1, 7, 11, 19), (13, 1, 6), {"dtype": "float16"}),
+        ((1, 8, 9, 30), ((4, 9), 1, [(3, 0), (0, 8)]), {"layout": "innermost"}),
+        ((1, 35, 6, 2), (9, 1, 4), {"layout": "innermost"}),
+        ((3, 3, 9, 11), ((2, 6), (2, 1), 0), {"layout": "innermost", "dtype": "float64"}),
+        ((1, 2, 6, 7, 9), (4, 1, 1), {}),
+        ((1, 5, 7, 9, 8), (2, 3, 0), {}),
+        ((1, 13, 150), (8, 8, 0), {"dtype": "uint8"}),
+        ((1, 3, 100, 1), ((45, 1), 1, [(20, 20), (0, 0)]), {}),
+    ],
+    ids=str,
+)
+def test_runs_lines_and_the_edges_of_tiles(name, setting, shape, window, options):
+    assert names(check(name, shape, *window, setting=setting, **options)) == {"window_tile"}
+
+
+@pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+@pytest.mark.parametrize("size", [(3, 7), (20, 50), (1, 40)])
+def test_adaptive_windows_across_tiles(name, size):
+    assert names(check(name, (1, 3, 13, 47), size, setting="cramped")) == {"window_tile"}
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("length", [500, 501])
+def test_long_windows_on_a_signal(kind, length):
+    sliding = check(f"{kind}_pool", (2, 2, length), 101, 49, 50, ceil_mode=True)
+    adaptive = check(f"adaptive_{kind}_pool", (2, 2, length), 7)
+    assert sliding[0].name == adaptive[0].name == "global_forward"
+
+
+def test_every_tiling_fits_the_smallest_card():
+    rng = np.random.default_rng(0)
+
+    def between(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    for _ in range(2000):
+        sides = [between(1, 3000 // n**2) for n in range(1, rng.integers(2, 5))][::-1]
+        kernel = [between(1, 2 * side + 8) for side in sides]
+        options = {"kernel_size": kernel, "stride": rng.choice([1, 1, 2, 7]), "padding": "same"}
+        name = rng.choice(["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"])
+        options = {"output_size": kernel} if "adaptive" in name else options
+        shape = between(1, 9), between(1, 700), *sides
+        dtype = rng.choice(["uint8", "float16", "float32", "float64"])
+        forward, backward = launches_of(name, shape, dtype, rng.random() < 0.5, **options)
+        for launch in forward + backward:
+            defines = dict(launch.kernel.defines)
+            if launch.kernel.name == "window_tile":
+                offset = 4 if defines["OFFSET"] == "int32" else 8
+                tables = defines["THREADS"] * (8 * offset // defines["RUN_Y"] + 16)
+                assert broken_limit(launch, tables, 0) is None, (name, shape, dtype, options)
 
 
 @pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
 @pytest.mark.parametrize(("channels", "layout"), [(3, "dense"), (12, "innermost")])
 def test_large_windows_are_split_among_blocks(name, channels, layout):
     for shape, size in [((5, 9, 13), (2, 2, 3)), ((1, 2, 3), (3, 7, 8))]:
-        kernels = check(name, (1, channels, *shape), size, layout=layout, setting="cramped")
+        kernels = check(name, (1, channels, *shape), size, layout=layout, setting="split")
         assert names(kernels) == {"window_any", "window_finish"}
 
 
@@ -103,7 +162,7 @@ def test_global_pooling_with_channels_last(name):
 
 @pytest.mark.parametrize(
     ("kernel", "names_run"),
-    [((4, 5), {"window_any"}), ((9, 8), {"global_forward", "global_backward"})],
+    [((4, 5), {"window_tile"}), ((9, 8), {"global_forward", "global_backward"})],
 )
 def test_a_stated_divisor(kernel, names_run):
     assert names(check("avg_pool", (2, 3, 9, 8), kernel, 2, divisor_override=7)) == names_run
@@ -137,6 +196,13 @@ def test_a_long_sum_stays_accurate():
         assert roikernels.adaptive_avg_pool(x, 1).item() == pytest.approx(0.1, rel=1e-6)
 
 
+def test_wide_windows_sum_accurately():
+    x = np.full((1, 1, 2, 3000), 0.1, np.float32)
+    with emulated() as kernels:
+        assert_close(roikernels.avg_pool(x, (1, 2001), (1, 3)), np.full((1, 1, 2, 334), 0.1))
+        assert names(kernels()) == {"window_tile"}
+
+
 def test_a_huge_kernel_costs_only_its_taps_on_the_input():
     x, kernel = np.arange(6, dtype=np.float32).reshape(1, 1, 2, 3), 2**20
     with emulated():
@@ -158,6 +224,23 @@ def test_wrong_indices_only_lose_their_gradient(window):
             want = roikernels.max_pool_backward(out, x, *window, indices=indices)
             want[0] = 0
             assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("layout", ["dense", "innermost"])
+@pytest.mark.parametrize("window", [(5, 1, 2), (5, 2, 2)])
+def test_indices_may_name_any_cell_of_their_window(window, layout):
+    """Overlapping windows of a true maximum agree with each other, but these do not."""
+    rng, (kernel, stride, padding) = np.random.default_rng(3), window
+    grad = rng.standard_normal(reference.max_pool(np.zeros((1, 4, 13, 18)), *window).shape)
+    rows, columns = [
+        np.clip(at * stride - padding + rng.integers(kernel, size=grad.shape), 0, side - 1)
+        for at, side in zip(np.indices(grad.shape)[2:], (13, 18), strict=True)
+    ]
+    want = np.zeros((1, 4, 13, 18))
+    np.add.at(want, (*np.indices(grad.shape)[:2], rows, columns), grad)
+    grad, indices = map(LAYOUTS[layout], (grad.astype(np.float32), rows * 18 + columns))
+    with emulated():
+        assert_close(roikernels.max_pool_backward(grad, want.shape, *window, indices=indices), want)
 
 
 def test_64_bit_integers_are_not_rounded():

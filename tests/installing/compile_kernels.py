@@ -12,7 +12,7 @@ from tests.cuda import stub_driver
 
 
 def header_in_use(cupy):
-    """Return the path of the half-precision header, which NVRTC names when a type is declared twice."""
+    """Return the path of the float16 header, which NVRTC names when its type is redeclared."""
     try:
         cupy.RawModule(code="union __half {};\n#include <cuda_fp16.h>").compile()
     except cupy.cuda.compiler.CompileException as error:

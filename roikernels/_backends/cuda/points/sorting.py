@@ -1,10 +1,16 @@
-"""Launches points/sort.cu, which sorts each head's points by cell."""
+"""Launches points/sort.cu, which sorts each head's points by bucket."""
 
 import ctypes
 
-from roikernels._backends.cuda.copying import engine as copying
 from roikernels._backends.cuda.points import tuning
-from roikernels._backends.cuda.runtime.launching import Divisor, Plan, ceil_div, divisor, planned
+from roikernels._backends.cuda.runtime.launching import (
+    WARP,
+    Divisor,
+    Plan,
+    ceil_div,
+    divisor,
+    planned,
+)
 from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.types import INT32
 
@@ -14,49 +20,55 @@ _DIGITS = 2**_BITS
 
 class SortParams(ctypes.Structure):
     _fields_ = (
-        *[(name, ctypes.c_void_p) for name in ("source", "target", "counts", "ranges")],
+        *[(name, ctypes.c_void_p) for name in ("source", "target", "counts", "starts")],
         ("first_block", ctypes.c_int64),
         ("tiles", Divisor),
-        *[(name, ctypes.c_int32) for name in ("count", "cells", "shift")],
+        *[(name, ctypes.c_int32) for name in ("count", "buckets", "shift")],
     )
 
 
 @planned
-def plan_sort(step: str, owned: int) -> Plan:
-    defines: dict[str, str | int] = {"OWNED": owned, "THREADS": _DIGITS}
+def plan_sort(step: str) -> Plan:
+    defines: dict[str, str | int] = {"OWNED": tuning.SORTED_PER_THREAD, "THREADS": _DIGITS}
     return Plan("points/sort.cu", f"points_{step}", defines, SortParams())
 
 
-def pairs(runtime: Runtime, heads: int, count: int) -> DeviceArray:
-    """Room for `count` entries or ranges of each head."""
-    return runtime.empty((heads, count, 2), INT32, (8 * count, 8, 4))
+def integers(runtime: Runtime, count: int) -> DeviceArray:
+    return runtime.empty((count,), INT32, (4,))
 
 
-def sort_by_cell(
-    runtime: Runtime, entries: DeviceArray, cells: int
-) -> tuple[DeviceArray, DeviceArray]:
-    """The sorted entries, and each cell's range of them. `entries` is overwritten."""
-    heads, count, _ = entries.shape
-    owned = tuning.SORTED_PER_THREAD_AT_ONCE
-    owned = owned if count <= _DIGITS * owned else tuning.SORTED_PER_THREAD
-    tiles = ceil_div(count, _DIGITS * owned)
-    spare, ranges = pairs(runtime, heads, count), pairs(runtime, heads, cells)
-    fields: Fields = {"ranges": ranges.pointer, "tiles": divisor(tiles)}
-    fields.update(count=count, cells=cells)
-    steps = {"sort": tiles}
-    if tiles > 1:
-        counts = runtime.empty((heads * (tiles + 1) * _DIGITS,), INT32, (4,))
-        fields["counts"], steps = counts.pointer, {"count": tiles, "scan": 1, **steps}
+class Sort:
+    """The arrays and launches that sort `count` entries of each head.
 
-    def launch(step: str, blocks_per_head: int) -> None:
-        fields.update(source=entries.pointer, target=spare.pointer)
-        plan_sort(step, owned).launch_each(runtime, heads * blocks_per_head, fields)
+    The caller fills in `unsorted`, and `counts` for the lowest digit. `buckets` is a multiple of 8
+    above every entry's bucket. `spare` has room for the entries, and is free again afterwards.
+    """
 
-    for digit in range(ceil_div(cells.bit_length(), _BITS)):
-        fields["shift"] = digit * _BITS
-        for step, blocks in steps.items():
-            launch(step, blocks)
-        entries, spare = spare, entries
-    copying.zero(runtime, ranges)
-    launch("ranges", tiles)
-    return entries, ranges
+    def __init__(
+        self, runtime: Runtime, heads: int, count: int, buckets: int, spare: DeviceArray
+    ) -> None:
+        self.runtime, self.heads, self.count, self.buckets = runtime, heads, count, buckets
+        self.tiles = ceil_div(count, _DIGITS * tuning.SORTED_PER_THREAD)
+        self.passes = int(ceil_div((buckets - 1).bit_length(), _BITS))
+        self.counts = integers(runtime, heads * (self.tiles + 1) * _DIGITS)
+        self.starts = integers(runtime, heads * buckets)
+        self.entries = integers(runtime, 2 * heads * count)
+        self._lists = self.entries, spare
+        self.unsorted = self._lists[self.passes % 2]
+
+    def launch(self) -> None:
+        """Fill in the sorted `entries`, and the `starts` of the buckets."""
+        fields: Fields = {"counts": self.counts.pointer, "starts": self.starts.pointer}
+        fields.update(tiles=divisor(self.tiles), count=self.count, buckets=self.buckets)
+
+        def launch(step: str, blocks_per_head: int, passes_left: int) -> None:
+            source, target = self._lists[:: -1 if passes_left % 2 else 1]
+            fields.update(source=source.pointer, target=target.pointer)
+            plan_sort(step).launch_each(self.runtime, self.heads * blocks_per_head, fields)
+
+        steps = [("count", self.tiles), ("scan", 1), ("sort", self.tiles)]
+        for digit in range(self.passes):
+            fields["shift"] = digit * _BITS
+            for step, blocks in steps[digit == 0 :]:
+                launch(step, blocks, self.passes - digit)
+        launch("starts", self.buckets * WARP // _DIGITS, 0)

@@ -1,19 +1,34 @@
 """The constants of deformable attention's kernels."""
 
-THREADS = 256
 # Eight lanes of 16 bytes read a whole cache line, and leave registers for their points' dots.
 MOST_LANES = 8
-# The points or entries whose loads are in flight together, and the blocks that must fit on an SM.
-FORWARD = (2, 4)
-POINT_GRADIENTS = (2, 4)
-CHUNKS = (1, 4)
-GATHER = (4, 5)
-# Where pixels have few points, as under a decoder, a group takes this many to spread its set-up.
-SPARSE_ROUNDS = 8
-CELLS_PER_THREAD = 4
-# The sort's entries for each thread: few, for more blocks on an SM, unless a head's whole list can
-# be one tile, as a decoder's can. That spares four launches.
+
+# Each triple is a block's threads, the points whose loads are in flight together, and the blocks
+# that must fit on a multiprocessor.
+MANY_QUERIES = (256, 2, 4)
+# Small blocks reach every multiprocessor, and with registers to spare each waits less often.
+FEW_QUERIES = (64, 4, 8)
+# Queries are few up to this many of their heads for each multiprocessor.
+FEW_HEADS = 160
+
+# Up to this many points on one level of a head, it is quicker for every tile to try them all than
+# to sort them. points/tile.cuh needs fewer than 2^15.
+FEW_POINTS = 8192
+GATHER = (256, 2, 4)
+# The points that a thread lists in one batch. With more, their taps would spill.
+GATHER_ROUNDS = 2
+# The part of a batch that a tile is expected to fill, so that most tiles need only one.
+TILE_FULLNESS = 0.68
+# A tile's bounds. Large ones spread a block's set-up over more of a sparse level's zeros.
+PIXELS_PER_THREAD, LEAST_PIXELS = 4, 16
+# The locations that a thread has in flight while it looks for a tile's points.
+AHEAD = 4
+
+# The sort's entries for each thread: few, for more blocks on a multiprocessor.
 SORTED_PER_THREAD = 8
-SORTED_PER_THREAD_AT_ONCE = 16
-# A cell with this many points is summed apart, which reads each gradient once and not four times.
-LEAST_CHUNK = 16
+# The points of a piece that a thread sorts. Long pieces have more even cells, and fewer sums.
+PIECE_ROUNDS = 8
+# Points in flight, and blocks on a multiprocessor. With three blocks the 36 sums would spill.
+PIECES = (4, 2)
+# The pixels that a group merges, which spreads a block's set-up.
+MERGED_PER_GROUP = 2

@@ -1,9 +1,11 @@
-"""The window engine: chooses among its three kernels."""
+"""The window engine: chooses among its kernels."""
 
 from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import VECTOR_BYTES
-from roikernels._backends.cuda.window import general, patch, whole
+from roikernels._backends.cuda.window import general, patch, tile, whole
+from roikernels._backends.cuda.window.axis import ABSENT
 from roikernels._backends.cuda.window.job import WindowJob, WindowProblem
+from roikernels._backends.cuda.window.variant import variant_of
 from roikernels._backends.cuda.window.whole import is_global
 from roikernels._core.device import DeviceArray, Runtime
 from roikernels._core.geometry import Window, WindowAxis
@@ -58,14 +60,19 @@ def pool(
             *((index, 0) if backward else (0, index)),
             1 / (window.divisor or 1),
         ),
-        simplified(window.axes),
+        # An axis of one cell would only take the place of one that threads can spread along.
+        tuple([axis for axis in window.axes if axis.length > 1 or not is_global(axis)])
+        or (ABSENT,),
         images if channels_last else images * channels,
         window.count_padding,
         largest(cells, outputs) > gpu.NARROW_OFFSETS,
     )
-    if whole.suits(job):
-        whole.launch(job)
+    joined = job._replace(axes=simplified(job.axes))
+    if whole.suits(joined):
+        whole.launch(joined)
     elif patch.suits(job):
         patch.launch(job)
+    elif tile.suits(job) and (variant := variant_of(job)):
+        tile.launch(job, variant)
     else:
-        general.launch(job)
+        general.launch(joined)

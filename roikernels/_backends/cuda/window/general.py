@@ -1,4 +1,4 @@
-"""Plans window/general.cu: every window that has no kernel of its own."""
+"""Plans window/general.cu: windows that are too few or too large for tiles."""
 
 import ctypes
 import math
@@ -15,41 +15,20 @@ from roikernels._backends.cuda.runtime.launching import (
     power_of_two_at_least,
 )
 from roikernels._backends.cuda.window import tuning
-from roikernels._backends.cuda.window.job import (
-    WindowArrays,
-    WindowJob,
-    WindowProblem,
-    counted,
-    sizes,
+from roikernels._backends.cuda.window.axis import (
+    ABSENT,
+    AxisGeometry,
+    geometry_fields,
+    most_sources,
+    needs_wide_offsets,
 )
+from roikernels._backends.cuda.window.job import WindowArrays, WindowJob, WindowProblem, sizes
 from roikernels._core.device import Fields, filled
 from roikernels._core.geometry import WindowAxis
 from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import UINT8
 
 LARGEST_CELL_BYTES = 16  # a float64 maximum and its 64-bit argmax
-
-
-class Ratio(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_uint64) for name in ("whole", "numerator", "denominator", "scaled")
-    )
-
-
-class AxisGeometry(ctypes.Structure):
-    _fields_ = (
-        *[
-            (name, ctypes.c_int64)
-            for name in ("length", "kernel", "before", "counted_begin", "counted_end", "outputs")
-        ],
-        ("stride", Divisor),
-        ("dilation", Divisor),
-        ("cells_per_window", Ratio),
-        ("windows_per_cell", Ratio),
-        ("common_factor", Divisor),
-        ("period", Divisor),
-        ("inverse_stride", Ratio),
-    )
 
 
 class AnyAxis(ctypes.Structure):
@@ -76,44 +55,11 @@ class AnyParams(ctypes.Structure):
     )
 
 
-def ratio(numerator: int, denominator: int) -> tuple[int, int, int, int]:
-    """The values of a `Ratio`."""
-    left = numerator % denominator
-    return numerator // denominator, left, denominator, (left << 64) // denominator
-
-
 def axis_fields(axis: WindowAxis, backward: bool, count_padding: bool) -> Fields:
-    """Those of an `AnyAxis`, except its workers."""
-    length, outputs, kernel, stride, before, _, dilation = axis
-    windows: Fields = {"length": length, "kernel": kernel, "before": before, "outputs": outputs}
-    windows["counted_begin"], windows["counted_end"] = counted(axis, count_padding)
-    shared = common_factor(axis)
-    period = dilation // shared
-    windows.update(stride=divisor(stride), dilation=divisor(dilation))
-    windows.update(common_factor=divisor(shared), period=divisor(period))
-    windows["inverse_stride"] = ratio(
-        pow(int(stride) // shared, -1, period) if period > 1 else 0, period
-    )
-    if kernel == 0:
-        windows.update(
-            cells_per_window=ratio(length, outputs), windows_per_cell=ratio(outputs, length)
-        )
+    """Return the fields of an `AnyAxis`, except its workers."""
     source_size, target_size = sizes(axis, backward)
+    windows = geometry_fields(axis, count_padding)
     return {"windows": windows, "source_size": source_size, "target_size": divisor(target_size)}
-
-
-def common_factor(axis: WindowAxis) -> int:
-    """Of the stride and the dilation. That of adaptive windows is 1, whose stride is a size."""
-    return 1 if axis.dilation == 1 else math.gcd(axis.stride, axis.dilation)
-
-
-def most_sources(axis: WindowAxis, backward: bool) -> int:
-    """About how many sources one target has along `axis`."""
-    if axis.kernel == 0:
-        return ceil_div(*sizes(axis, backward))
-    if backward:
-        return smallest(ceil_div(axis.kernel * common_factor(axis), axis.stride), axis.outputs)
-    return smallest(axis.kernel, ceil_div(axis.length, axis.dilation))
 
 
 def log2(value: int) -> int:
@@ -138,11 +84,13 @@ def plan_any(
     width = problem.width(problem.inner)
     defines: Defines = {
         "WIDTH": width,
+        "ADAPTIVE": 1,
+        "DILATED": 1,
         "LONG_SUMS": int(long_sums),
         "UNROLL": tuning.ANY_SCALAR_UNROLL if long_rows else tuning.ANY_UNROLL,
         "THREADS": tuning.ANY_THREADS,
     }
-    absent = axis_fields(WindowAxis(1, 1, 1), False, False)
+    absent = axis_fields(ABSENT, False, False)
     params = filled(AnyParams(packs=divisor(problem.inner // width)), {"z": absent, "y": absent})
     first, second = (
         problem.plan("window/general.cu", name, params, is_wide, defines)
@@ -161,8 +109,7 @@ def launch(job: WindowJob) -> None:
         source_size, target_size = sizes(axis, backward)
         items *= target_size
         sources.append(most_sources(axis, backward))
-        reach = axis.length + axis.before + axis.after + axis.stride + axis.kernel * axis.dilation
-        is_wide = is_wide or reach > gpu.NARROW_OFFSETS
+        is_wide = is_wide or needs_wide_offsets(axis)
     taps, along_row = math.prod(sources), sources[-1]
 
     # Windows that lie far apart along x get lanes even on a full GPU, so that reads coalesce.

@@ -21,7 +21,36 @@ WIDTH_WITH_INDICES = 4
 # Elements per access otherwise. Sixteen bytes would each take a register of their own.
 WIDTH = 8
 
-# The kernel for any windows.
+# The tile kernel.
+
+TILE_THREADS = 256
+# These allow 64 registers, or 80 where a run's results take more than LIGHT_RUN_BYTES.
+TILE_RESIDENT_THREADS = (1024, 768)
+LIGHT_RUN_BYTES = 64
+# Shared memory for a block's partial results. With its tables, four blocks fit on an H100.
+TILE_BYTES = 42 * 1024
+# The lines that share a thread's geometry: 16 bytes of them, or fewer where results take more.
+LIGHT_LINES, LINES, HEAVY_LINES = 8, 4, 2
+# With fewer channels, a warp that read a part of them would waste most of each cache line.
+LEAST_SPLIT_CHANNELS = 32
+# Neighbouring windows at stride 1 that share their taps. Each then reads (kernel + run - 1) / run.
+RUN, LONG_RUN = 4, 8
+# Without indices and with them, which take twice the registers.
+LEAST_KERNEL_FOR_LONG_RUNS = (12, 24)
+# Up to this many taps along an axis are all loaded at once, with no loop and none to spare.
+MOST_UNROLLED_TAPS = 6
+# Where a band has one source row, a thread loads this many cells of several bands together.
+LOADS_AT_ONCE = 16
+# A tile is this many times as wide as its windows' overlap, which both neighbours must read.
+OVERLAPS_PER_TILE = 3
+# A float32 sum of more taps along one axis is kept in float64.
+SHORT_AXIS = 512
+# One thread goes down a column. Longer ones are split if a multiprocessor would have fewer.
+LONG_COLUMN, LEAST_COLUMNS = 64, 512
+# One thread goes across a window too. It is split if it and its stride are longer, for each row.
+LONG_ROW = 48
+
+# The kernel that splits large windows among threads and blocks.
 
 ANY_THREADS = 256
 # Those of a block that share one window.
@@ -43,7 +72,7 @@ LEAST_CHANNEL_RUN = 8
 # A float32 total of more terms than this is kept in float64.
 SHORT_SUM = 128
 
-# The kernels for global pooling.
+# The kernels for whole planes, and for long windows on a signal.
 
 GLOBAL_THREADS = 256
 # Vectors in flight per thread.
