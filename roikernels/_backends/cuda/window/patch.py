@@ -24,7 +24,7 @@ from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
 from roikernels._core.symbols import largest
 
-COMMON_WINDOWS = ((1, 1), (2, 2), (3, 2), (3, 1))  # (kernel, stride)
+COMMON_WINDOWS = ((1, 1), (2, 1), (2, 2), (3, 2), (3, 1))  # (kernel, stride)
 
 
 class PatchAxis(ctypes.Structure):

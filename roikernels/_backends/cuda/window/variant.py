@@ -74,7 +74,7 @@ def _run(axis: WindowAxis, has_indices: bool) -> tuple[int, int]:
 
 
 def _unroll(axis: WindowAxis, taps: int) -> int:
-    return int(taps) if taps <= (tuning.MOST_UNROLLED_TAPS if axis.kernel else 2) else _LOOPED
+    return int(taps) if taps <= (tuning.MOST_UNROLLED_TAPS if axis.kernel else 3) else _LOOPED
 
 
 def _most_lines(problem: WindowProblem, run_y: int, run_x: int) -> int:
@@ -99,7 +99,7 @@ def variant_of(job: WindowJob) -> Variant | None:
         down = span(y, backward, run_y)
     width = _most_lines(problem, run_y, run_x)
     vector = problem.width(problem.inner, width)
-    is_vector = vector >= min(width, tuning.LINES) and vector > 1
+    is_vector = vector > 1
     variant = Variant(
         vector if is_vector else width,
         is_vector,
