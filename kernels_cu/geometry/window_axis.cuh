@@ -30,6 +30,9 @@ struct Ratio {
 // first, first + step, ...: `count` positions.
 struct Slice {
   OFFSET first, step, count;
+
+  DEVICE OFFSET end() const { return first + (count - 1) * step + 1; }
+  DEVICE bool has(OFFSET i) const { return i >= first && i < end() && (i - first) % step == 0; }
 };
 
 // From floor(i * ratio) up to ceil((last + 1) * ratio).

@@ -1,7 +1,8 @@
 // The two steps of tile.cu for a maximum, a mean, and the gradient of a mean.
 //
 // Macros, from plan_tile in window/tile.py, beside those of tile.cuh:
-//   UNROLL_Y, UNROLL_X  the sources of a lone target whose loads are in flight together
+//   UNROLL_Y, UNROLL_X  the sources of a lone target whose loads are in flight together. Unless
+//                       it is 4, a target has no more.
 //   ROWS_AT_ONCE        the bands whose loads are. It is 1 unless each has one source row.
 #pragma once
 

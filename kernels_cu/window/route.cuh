@@ -3,7 +3,7 @@
 // Windows of one source column that have their maximum in the same row have it in the same cell.
 // So a slot holds one sum and the cell that it is bound for, and a wide window costs no more than
 // its side. Indices that no maximum could give can break that rule, and then take a slower way.
-// A wrong index chooses at most a slot of its own band, and otherwise loses its gradient.
+// An index outside its own window loses its gradient, and can do no other harm.
 //
 // Its macros are those of reduce.cuh.
 #pragma once
@@ -17,7 +17,8 @@ struct __align__(2 * (sizeof(Wide) > sizeof(OFFSET) ? sizeof(Wide) : sizeof(OFFS
   OFFSET cell;  // from the band's first
 };
 
-// Calls `visit(line, cell, gradient)` for each source of column `x` whose index lies in the band.
+// Calls `visit(line, cell, gradient)` for each source of column `x` whose index lies in the band,
+// and in its window's rows.
 template <int unroll, typename Visit>
 DEVICE void for_sources(const TileParams& p, const Band band, OFFSET x, OFFSET channel,
                         Visit visit) {
@@ -38,11 +39,21 @@ DEVICE void for_sources(const TileParams& p, const Band band, OFFSET x, OFFSET c
       }
 #pragma unroll
       for (int n = 0; n < unroll; ++n) {
-        const uint64 cells = n == 0 || done + n < band.y.count ? RUN_Y * p.x.target_size : 0;
+        // An index counts only in the rows that its window shares with the band.
+        const OFFSET y = band.y.first + lesser<OFFSET>(done + n, band.y.count - 1);
+        const Slice rows = p.y.windows.cells_of(y);
+        const OFFSET begin = greater<OFFSET>(rows.first - band.top, 0) * OFFSET(p.x.target_size);
+        const OFFSET end = lesser<OFFSET>(rows.end() - band.top, RUN_Y) * OFFSET(p.x.target_size);
+        const uint64 cells =
+            n == 0 || done + n < band.y.count ? greater<OFFSET>(end - begin, 0) : 0;
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) {
-          const uint64 cell = uint64(indices[n][i]) - band.cell;
-          if (cell < cells) visit(i, OFFSET(cell), convert<Wide>(gradients[n][i]));
+          const uint64 from_begin = uint64(indices[n][i]) - uint64(band.cell + begin);
+          if (from_begin >= cells) continue;
+          const OFFSET cell = begin + OFFSET(from_begin);
+          if (!DILATED || rows.has(band.top + p.target_width.quotient(cell))) {
+            visit(i, cell, convert<Wide>(gradients[n][i]));
+          }
         }
       }
     }
@@ -105,11 +116,12 @@ DEVICE Pack<Lines, RUN_X> go_across(const TileParams& p, const Tile& tile, const
   const Slice columns = p.x.sources_of(x, RUN_X);
 #pragma unroll 1
   for (OFFSET n = 0; n < columns.count; ++n) {
+    const Slice window = p.x.windows.cells_of(columns.first + n);
     for_sources<1>(p, bands[row / RUN_Y], columns.first + n, own.channel,
                    [&](int line, OFFSET cell, Wide term) {
 #pragma unroll
                      for (int r = 0; r < RUN_X; ++r) {
-                       if (cell == first + r) sums[r][line].value += term;
+                       if (cell == first + r && window.has(x + r)) sums[r][line].value += term;
                      }
                    });
   }

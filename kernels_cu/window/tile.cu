@@ -35,7 +35,7 @@ DEVICE void describe_rows(const TileParams& p, const Tile& tile, Band* bands, Ro
                    : KERNEL_Y > 0  ? Slice{p.y.start_of(y), 1, KERNEL_Y}
                                    : p.y.sources_of(y);
   const Slice zs = DEEP ? p.z.sources_of(z) : Slice{0, 1, 1};
-  bands[row / RUN_Y] = {image * cells * p.inner(), cell, zs, ys};
+  bands[row / RUN_Y] = {image * cells * p.inner(), y, cell, zs, ys};
 }
 
 // Writes the results of one column of the target.

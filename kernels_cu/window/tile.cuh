@@ -74,7 +74,8 @@ struct TileParams {
 
 struct Band {
   OFFSET image;  // the offset of the source's first element
-  OFFSET cell;   // the flat position of the band's first target
+  OFFSET top;    // its first row
+  OFFSET cell;   // the flat position of its first target
   Slice z, y;    // its sources
 };
 

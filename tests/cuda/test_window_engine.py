@@ -138,7 +138,7 @@ def test_every_tiling_fits_the_smallest_card():
             defines = dict(launch.kernel.defines)
             if launch.kernel.name == "window_tile":
                 offset = 4 if defines["OFFSET"] == "int32" else 8
-                tables = defines["THREADS"] * (8 * offset // defines["RUN_Y"] + 16)
+                tables = defines["THREADS"] * (9 * offset // defines["RUN_Y"] + 16)
                 assert broken_limit(launch, tables, 0) is None, (name, shape, dtype, options)
 
 
@@ -229,20 +229,22 @@ def test_wrong_indices_only_lose_their_gradient(window):
 
 
 @pytest.mark.parametrize("layout", ["dense", "innermost"])
-@pytest.mark.parametrize("window", [(5, 1, 2), (5, 2, 2)])
-def test_indices_may_name_any_cell_of_their_window(window, layout):
-    """Overlapping windows of a true maximum agree with each other, but these do not."""
-    rng, (kernel, stride, padding) = np.random.default_rng(3), window
-    grad = rng.standard_normal(reference.max_pool(np.zeros((1, 4, 13, 18)), *window).shape)
-    rows, columns = [
-        np.clip(at * stride - padding + rng.integers(kernel, size=grad.shape), 0, side - 1)
-        for at, side in zip(np.indices(grad.shape)[2:], (13, 18), strict=True)
-    ]
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 2)])
+def test_indices_that_no_maximum_gives(stride, dilation, layout):
+    """Each names any cell near its window, and counts only if that is one of the window's taps."""
+    rng, options = np.random.default_rng(3), {"stride": stride, "padding": 2, "dilation": dilation}
     want = np.zeros((1, 4, 13, 18))
-    np.add.at(want, (*np.indices(grad.shape)[:2], rows, columns), grad)
-    grad, indices = map(LAYOUTS[layout], (grad.astype(np.float32), rows * 18 + columns))
+    grad = rng.standard_normal(reference.max_pool(want, 5, **options).shape)
+    *planes, down, across = np.indices(grad.shape)
+    starts = np.array([down, across]) * stride - 2
+    last = np.reshape([12, 17], (2, 1, 1, 1, 1))
+    cells = np.clip(starts + rng.integers(-2, 5 * dilation + 2, starts.shape), 0, last)
+    is_tap = np.isin(cells - starts, np.arange(5) * dilation).all(0)
+    np.add.at(want, (*planes, *cells), grad * is_tap)
+    grad, indices = map(LAYOUTS[layout], (grad.astype(np.float32), cells[0] * 18 + cells[1]))
     with emulated():
-        assert_close(roikernels.max_pool_backward(grad, want.shape, *window, indices=indices), want)
+        got = roikernels.max_pool_backward(grad, want.shape, 5, indices=indices, **options)
+    assert_close(got, want)
 
 
 def test_64_bit_integers_are_not_rounded():

@@ -99,6 +99,9 @@ def row_of(problem: WindowProblem, axis: WindowAxis) -> Row:
     is_plane = problem.inner == 1 and problem.is_aligned
     across = int(largest(problem.width(axis.length) // axis.stride, 1)) if is_plane else 1
     source_size, target_size = sizes(axis, problem.backward)
+    # Results that are no vector must go to neighbouring threads, or their stores would scatter.
+    if not problem.backward and target_size % across:
+        across = 1
     source_run, target_run = Stencil(*axis[2:5]).runs(across, problem.backward)
     stays_inside = ceil_div(target_size, target_run) * source_run <= source_size
     divides = target_size % target_run == 0
