@@ -30,7 +30,7 @@ if [[ ${REHEARSE:-} ]]; then
   sweep+=(--rehearse --most 1 --only forward-nhwc-float32)
   patience=20
 fi
-(cd "$folder" && rm -f summary.txt {tests,benchmarks,sanitizer}.log {roi,window}.json tables.md sweep.txt)
+(cd "$folder" && rm -f summary.txt {tests,benchmarks,sanitizer}.log {roi,window,odd}.json tables.md sweep.txt)
 
 note() { echo "$1" | tee -a "$folder/summary.txt"; }
 
@@ -93,16 +93,17 @@ side_by_side() {
 ) &
 wait
 
-# Two processes, since a fault on the GPU ends all later work in its own.
+# Separate processes, since a fault on the GPU ends all later work in its own.
 selected=$(printf '%s- or ' $rows)
 windows='stem- or transition- or inception- or video- or global-'
 benchmark() {
-  step "$1 benchmarks" "$2" benchmarks.log "${pytest[@]}" tests/benchmarks/test_gpu.py \
-    -k "(${selected% or }) and $3" --benchmark-quiet --save-each="$folder/$1.json"
+  step "$1 benchmarks" "$2" benchmarks.log "${pytest[@]}" "${@:3}" --benchmark-quiet \
+    --save-each="$folder/$1.json"
 }
-benchmark roi 170 "not ($windows)"
-benchmark window 60 "($windows)"
-mapfile -t saved < <(find "$folder" -maxdepth 1 \( -name roi.json -o -name window.json \) -size +0)
+benchmark roi 170 tests/benchmarks/test_gpu.py -k "(${selected% or }) and not ($windows)"
+benchmark window 60 tests/benchmarks/test_gpu.py -k "(${selected% or }) and ($windows)"
+benchmark odd 80 tests/benchmarks/test_gpu_odd_shapes.py
+mapfile -t saved < <(find "$folder" -maxdepth 1 -regex '.*/\(roi\|window\|odd\).json' -size +0)
 step tables 10 tables.md "$python" -m tests.benchmarks.report "${saved[@]}"
 
 sanitize() {

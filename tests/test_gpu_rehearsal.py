@@ -166,5 +166,6 @@ def test_every_step_runs_and_a_failure_stops_none(tmp_path):
     assert "skipped" not in written["tests.log"] + written["benchmarks.log"]
     assert "no GPU: a rehearsal" in written["tables.md"]
     assert re.search(r"Tracker step .* (flat|torchvision)", written["tables.md"])
+    assert re.search(r"of 3 calls(.|\n)*deformable_attention.* flat", written["tables.md"])
     assert re.search(r"Global .* float16 .* pytorch", written["tables.md"])
     assert re.search(r"\w+\.tuning\.\w+ \d+ -> \d+: [\d.]+x as fast", written["sweep.txt"])

@@ -47,16 +47,16 @@ CPU_TARGETS = {
 }
 # In the order of running, so that a short turn on a GPU measures the FPN rows.
 GPU_TARGETS = {
-    "fpn_box": {"nchw": (3, 3), "nhwc": (5, 5)},
+    "fpn_box": {"nchw": (4, 6), "nhwc": (6, 8)},
     "fpn_mask": {"nchw": (3, 3), "nhwc": (5, 5)},
-    "rfcn": _both(1.3, 1.3),
+    "rfcn": _both(1.6, 3),
     "deformable": _both(3, 4),
-    "iounet": _both(3, 4),
+    "iounet": _both(4, 5),
     "tracker": _both(HOST_TIME, HOST_TIME),
     "ocr": {"nhwc": (3,)},
     "spotting": _both(2, 2),
-    "one_level": {"nchw": (2, 2), "nhwc": (4, 4)},
-    "rotated": _both(3, 3),
+    "one_level": {"nchw": (4, 8), "nhwc": (6, 12)},
+    "rotated": _both(3, 7),
     **{name: _both(_WINDOW, _WINDOW) for name, row in ROWS.items() if not row.boxes},
 }
 _ANY = "-"  # the layout of a row that has only one
@@ -105,6 +105,8 @@ class Case(NamedTuple):
         if self.name in ARRAY_ROWS:
             return self.row.bytes_moved(self.variant, self.dtype)
         row, size = self.row, np.dtype(self.dtype).itemsize
+        if not row.boxes:
+            return row.window_bytes(self.direction, self.dtype)
         maps = [math.prod(shape) * (1 if row.dtype else size) for shape in row.shapes]
         sampled = np.dot(maps, _sampled_shares(self.name, self.variant.endswith("piled")))
         outputs = math.prod(row.output_shape)
@@ -112,8 +114,7 @@ class Case(NamedTuple):
         if self.direction == "forward":
             return int(sampled + offsets + outputs * size)
         moved = {"x": sum(maps), "boxes": sampled, "offsets": sampled + 2 * offsets}
-        indices = 8 * outputs * (row.operator == "max_pool")
-        return int(outputs * size + indices + sum(moved[name] for name in as_list(row.wrt)))
+        return int(outputs * size + sum(moved[name] for name in as_list(row.wrt)))
 
     def scratch_bound(self):
         """Twice input plus output in float32, 32 MB, and 300 bytes a box."""
@@ -127,8 +128,6 @@ class Case(NamedTuple):
 @cache
 def _sampled_shares(name, piled):
     """For each level, the share of its pixels that any output depends on."""
-    if not ROWS[name].boxes:
-        return [1]
     data = ROWS[name].with_channels(1).data(piled=piled)
     with rk.cpu_backend("numpy"):
         ones = np.ones_like(arrays_of(data.call("forward")())[0])

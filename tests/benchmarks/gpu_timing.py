@@ -17,10 +17,10 @@ _ROUND_SECONDS = 0.004
 ROUNDS = 1 if REHEARSAL else 7
 
 
-def set_count(case):
+def set_count(least_bytes, waits=False):
     """So many input sets that a set's bytes come round again only after four times L2's size."""
     cache_size = import_module("cupy").cuda.runtime.deviceGetAttribute(_L2_SIZE, 0)
-    return 2 if REHEARSAL or case.waits else 2 + 4 * cache_size // case.least_bytes()
+    return 2 if REHEARSAL or waits else 2 + 4 * cache_size // least_bytes
 
 
 class CupySide:
@@ -78,6 +78,9 @@ class TorchSide:
         with self.torch.cuda.graph(graph, stream=self.stream):
             results = [call() for call in calls]
         return graph.replay, results
+
+
+torch_side = cache(TorchSide)  # PyTorch reuses memory only within one stream
 
 
 def placed(side, data):

@@ -3,7 +3,6 @@
 A family draws one call. Its features are arrays with the axes (N, C, *spatial) and any strides.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -18,6 +17,7 @@ from torch.nn import functional
 import roikernels as rk
 from tests.benchmarks.boxes import Boxes
 from tests.benchmarks.homographies import output_corners, rotated_matrices
+from tests.benchmarks.odd_rows import batch_of, between, pick
 from tests.benchmarks.rows import attention, crops, overlaps
 from tests.benchmarks.workloads import LAYOUTS, noise
 
@@ -39,27 +39,11 @@ class Contest(NamedTuple):
     compared: tuple = (...,)
 
 
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def between(rng, low, high):
-    """A log-uniform integer."""
-    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
-
 def features(shape, dtype, layout, view=""):
     """The array, and its description."""
     values = noise(shape, "uint8" if "int" in dtype else dtype, layout).astype(dtype, copy=False)
     x = VIEWS[view](values)
     return x, " ".join(filter(None, [str(x.shape), dtype, layout.upper(), view]))
-
-
-def batch_of(rng, sides, least, most):
-    """A shape with about that many elements."""
-    planes = max(between(rng, least, most) // math.prod(sides), 1)
-    channels = min(pick(rng, 3, 16, 24, 32, 64, 96, 128, 256, 512, 1024), planes)
-    return planes // channels, channels, *sides
 
 
 def window_contest(name, x, described, backward=False, **options):

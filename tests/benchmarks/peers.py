@@ -65,6 +65,10 @@ def peers_of(case, device):
     return {peer.name: peer for peer in peers if device in peer.devices}
 
 
+def widened(array):
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
 def assert_agree(got, want, tolerance):
     """Compare two results, of NumPy arrays or tensors, wherever `got` is."""
     torch = import_module("torch")  # threaded, and quick with float16

@@ -164,12 +164,34 @@ def sweep_table(records):
     return f"### Odd shapes, one thread\n\n{summary}\n\n{markdown(rows)}"
 
 
+def gpu_sweep_table(records):
+    """Return how many of the GPU's odd shapes are within their limits, and the ten worst."""
+    if not (
+        results := [r["extra_info"]["gpu_odd"] for r in records if "gpu_odd" in r["extra_info"]]
+    ):
+        return None
+    rows = [
+        {
+            "Call": title,
+            "Ours": duration(ours),
+            "Peer": peer,
+            "Its time": duration(theirs),
+            "Limit": duration(limit),
+            "Met": _verdict(ours <= limit),
+        }
+        for title, peer, ours, theirs, limit in sorted(results, key=lambda r: r[4] / r[2])
+    ]
+    met = sum(ours <= limit for *_, ours, _, limit in results)
+    summary = f"{met} of {len(rows)} calls are within their limits. The ten worst:"
+    return f"### Odd shapes on the GPU\n\n{summary}\n\n{markdown(rows[:10])}"
+
+
 def slow_limit(peer_seconds):
     return 2 * peer_seconds + 30e-6
 
 
 def tables(records):
-    sections = costs_table, cpu_table, gpu_table, sweep_table
+    sections = costs_table, cpu_table, gpu_table, sweep_table, gpu_sweep_table
     return "\n\n".join(filter(None, [section(records) for section in sections]))
 
 

@@ -134,7 +134,7 @@ def main():
         if case.name != args.row or "piled" in case.variant or args.only not in str(case):
             continue
         with side.active():
-            count = 1 if args.compile else timing.set_count(case)
+            count = 1 if args.compile else timing.set_count(case.least_bytes(), case.waits)
             sets = [timing.placed(side, case.data(args.rehearse)) for _ in range(count)]
             calls = [data.call(case.direction) for data in sets]
             found = trials(calls[0], settings() if args.most != 0 else ())

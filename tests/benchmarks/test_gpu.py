@@ -1,22 +1,20 @@
 """Every row on the GPU, beside its peers. An id is row-direction-layout-type-contender."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import pytest
 
 from tests.benchmarks import flat, gpu_timing
 from tests.benchmarks.cases import GPU_CASES
-from tests.benchmarks.gpu_timing import REHEARSAL, CupySide, Replay, TorchSide, placed
-from tests.benchmarks.peers import TOLERANCE, assert_agree, peers_of
+from tests.benchmarks.gpu_timing import REHEARSAL, CupySide, Replay, placed, torch_side
+from tests.benchmarks.peers import TOLERANCE, assert_agree, peers_of, widened
 
 pytestmark = pytest.mark.gpu
-torch_side = cache(TorchSide)  # PyTorch reuses memory only within one stream
 
 
 def contenders_of(case):
-    # The decoder's targets are against `grid_sample` alone.
-    has_flat = case.row.operator in flat.ENTRIES and not case.name.startswith("detr_decoder")
+    has_flat = case.row.operator in flat.ENTRIES
     return ["ours", *["flat"] * has_flat, *peers_of(case, "gpu")]
 
 
@@ -29,10 +27,6 @@ def our_result(data, direction):
 @lru_cache(maxsize=1)
 def expected(case):
     return our_result(case.data(REHEARSAL), case.direction)
-
-
-def widened(array):
-    return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 def check_peer(peer, case, side, call):
@@ -63,7 +57,10 @@ def test_gpu(benchmark, case, contender):
     pytest.importorskip("cupy").get_default_memory_pool().free_all_blocks()  # PyTorch needs room
     want = expected(case)
     with side.active():
-        sets = [placed(side, case.data(REHEARSAL)) for _ in range(gpu_timing.set_count(case))]
+        sets = [
+            placed(side, case.data(REHEARSAL))
+            for _ in range(gpu_timing.set_count(case.least_bytes(), case.waits))
+        ]
         calls = [call_of(data, case.direction) for data in sets]
         if peer:
             check_peer(peer, case, side, calls[0])

@@ -62,7 +62,7 @@ class Data:
         if direction == "forward":
             return forward
         options = {**self.options, "wrt": self.wrt}
-        if self.operator == "max_pool":
+        if self.operator.endswith("max_pool"):
             options["indices"] = forward(return_indices=True)[1]
         backward = getattr(library, f"{self.operator}_backward")
         return partial(backward, self.grad, *self.arguments, **options)
@@ -119,13 +119,19 @@ class Row:
         if "kernel_size" in self.options:
             kernel, stride, padding = self.options.values()
             return (images, channels, *[(n + 2 * padding - kernel) // stride + 1 for n in sides])
-        size = np.broadcast_to(self.options["output_size"], 2).tolist()
+        size = np.broadcast_to(self.options["output_size"], len(sides)).tolist()
         return (self.boxes.count if self.boxes else images, channels // self.groups, *size)
 
     @property
     def offsets_shape(self):
         count, classes, *size = self.output_shape
         return (count, 2 * classes, *size) if "deformable" in self.operator else None
+
+    def window_bytes(self, direction, dtype):
+        """Each input read once and each output written once, with a maximum's saved indices."""
+        outputs, has_indices = math.prod(self.output_shape), "max" in self.operator
+        indices = 8 * outputs * (has_indices and direction == "backward")
+        return (math.prod(self.shape) + outputs) * np.dtype(dtype).itemsize + indices
 
     def data(self, layout="nchw", dtype="float32", piled=False):
         maps = [noise(shape, self.dtype or dtype, layout) for shape in self.shapes]

@@ -47,19 +47,22 @@ def draw(shapes, images, queries, spread, dtype, piled, small, heads=8, channels
     return ArrayData("deformable_attention", arrays, {"shapes": tuple(shapes)}, grad, WRT)
 
 
-def _row(title, *workload, **targets):
+def row(title, *workload, **targets):
     drawn = partial(draw, *workload)
     return ArrayRow(title, "deformable_attention", drawn, (_GRID_SAMPLE,), wrt=WRT, **targets)
 
 
 ROWS = {
     # The GPU's targets are those against the flat baseline, the faster peer.
-    "detr_encoder": _row(
-        "DETR encoder", ENCODER_LEVELS, 1, 0, 2.5, cpu_targets=(20, 15), gpu_targets=(1.5, 1.5)
+    "detr_encoder": row(
+        "DETR encoder", ENCODER_LEVELS, 1, 0, 2.5, cpu_targets=(20, 15), gpu_targets=(2.5, 2)
     ),
-    "detr_decoder": _row("DETR decoder", DECODER_LEVELS, 1, 300, 4, cpu_targets=(8, 5)),
-    "detr_decoder_16": _row(
-        "DETR decoder, 16 images", DECODER_LEVELS, 16, 300, 4, gpu_targets=(5, 3)
+    "detr_decoder": row("DETR decoder", DECODER_LEVELS, 1, 300, 4, cpu_targets=(8, 5)),
+    "detr_decoder_16": row(
+        "DETR decoder, 16 images", DECODER_LEVELS, 16, 300, 4, gpu_targets=(1.3, 1.3)
+    ),
+    "detr_decoder_4": row(
+        "DETR decoder, the encoder's levels", ENCODER_LEVELS, 4, 300, 4, gpu_targets=(1.3, 1.3)
     ),
 }
 
