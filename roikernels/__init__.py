@@ -46,7 +46,7 @@ if _typing.TYPE_CHECKING:
         max_pool_backward,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BoxWarning",

@@ -5,6 +5,9 @@ import pytest
 
 from tests.backends import BACKENDS, gpu_count
 
+# Slow tests load these, which need more than the `test` extra. The search for doctests must not.
+collect_ignore_glob = ["attention/models.py", "*/stubbed_checks.py"]
+
 
 def pytest_collection_finish():
     """Compilers allocate so much that the collector would scan PyTorch over and over."""

@@ -13,14 +13,13 @@ from tests.operators.examples import OPERATORS, VARIANTS, example, for_each
 from tests.shipping.calls import Model, assert_agrees, dynamic_axes, dynamic_shapes, inputs_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as it loads
-onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["default", "traced"])
 
 
 def exported(model, inputs, axes, shapes, dynamo, folder):
     """The names of the file's operators, and a function that runs it."""
+    onnx, runtime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
     path, names = folder / "model.onnx", [f"input_{n}" for n in range(len(inputs))]
     dynamic = (
         {"dynamic_shapes": shapes}
@@ -132,6 +131,8 @@ def test_inverted_boxes(name, tmp_path):
 
 
 def test_an_early_opset(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+
     def export(call):
         torch.onnx.export(Model(call), inputs_of(call), path, dynamo=False, opset_version=11)
 

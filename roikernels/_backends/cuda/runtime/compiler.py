@@ -19,7 +19,7 @@ _VERSION = re.compile(r"(\d+)\.(\d+)(?:\.(\d+))?\.?(a|b|rc|dev)?")
 _OLDEST_ARCH = 70
 _INSTALL = (
     "Run `pip install 'roikernels[cuda12]'`, or 'roikernels[cuda13]' for CUDA 13 "
-    "(beside PyTorch, match torch.version.cuda)."
+    "(beside PyTorch, match torch.version.cuda, which is 13 for PyPI's)."
 )
 
 _lock = threading.Lock()  # CuPy has none around its compiler
