@@ -3,7 +3,6 @@
 // A group owns all slices of one query's head. In each round its lanes locate a point each, all add
 // their channels to the dots of every one of those points, and each gets its own point's totals.
 // Its macros are those of points.cuh, and:
-//   ONE_SLICE       whether a slice is exactly the head
 //   UNROLL, BLOCKS  the points whose loads are in flight together, and the blocks to fit on an SM
 #include "points.cuh"
 

@@ -7,6 +7,7 @@
 //
 // Macros, from points/plans.py:
 //   VALUE, GRAD, LOCATION, WEIGHT  the types of those arrays, and of their gradients
+//   ONE_SLICE                      whether a slice is exactly the head
 //   LANES, WIDTH, THREADS          as above, and the threads of a block
 #pragma once
 

@@ -11,7 +11,8 @@
 
 #include "points.cuh"
 
-// A tile has fewer than twice as many cells as MOST_PIXELS, however thin its level is.
+// A tile has (height + 1) · (width + 1) cells. However thin its level is, this keeps them within
+// the CELL_BITS of few.cu.
 constexpr int LONGEST_SIDE_BITS = 6;
 
 // Returns the bits of the least power of two that is at least `n`.

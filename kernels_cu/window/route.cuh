@@ -5,7 +5,9 @@
 // its side. Indices that no maximum could give can break that rule, and then take a slower way.
 // An index outside its own window loses its gradient, and can do no other harm.
 //
-// Its macros are those of reduce.cuh.
+// Macros, from plan_tile in window/tile.py, beside those of tile.cuh:
+//   UNROLL_Y  the source rows whose loads are in flight together
+//   UNROLL_X  the most slots that a lone target reads, or 4 for any number
 #pragma once
 
 #include "tile.cuh"
@@ -69,7 +71,7 @@ DEVICE void go_down(const TileParams& p, const Tile& tile, const Band* bands, co
       return reinterpret_cast<Partial*>(top + row * slots.row_bytes);
     };
 #pragma unroll
-    for (int r = 0; r < RUN_Y; ++r) store_pack(slot(r), filled_pack<WIDTH>(Partial{0, NOWHERE}));
+    for (int n = 0; n < RUN_Y * WIDTH; ++n) slot(n / WIDTH)[n % WIDTH] = {0, NOWHERE};
     for_sources<UNROLL_Y>(p, bands[band], x, own.channel, [&](int line, OFFSET cell, Wide term) {
       Partial& kept = slot(RUN_Y > 1 ? int(p.target_width.quotient(cell)) : 0)[line];
       const Partial old = kept;

@@ -41,10 +41,13 @@ DEVICE void describe_rows(const TileParams& p, const Tile& tile, Band* bands, Ro
 // Writes the results of one column of the target.
 struct Column {
   OFFSET offset;
+  bool repeats;
   Sum share = 1;
 
   DEVICE Column() {}
-  DEVICE Column(const TileParams& p, OFFSET x, OFFSET channel) : offset(x * p.inner() + channel) {
+  DEVICE Column(const TileParams& p, OFFSET x, OFFSET channel)
+      : offset(x * p.inner() + channel),
+        repeats(CHANNELS_LAST && channel < OFFSET(p.repeated_channels)) {
     if (!BACKWARD && DIVIDES_BY_TAPS) share /= Sum(p.x.windows.counted_taps(x));
   }
 
@@ -55,6 +58,8 @@ struct Column {
     const OFFSET first = row.offset + offset;
 #pragma unroll
     for (int i = 0; i < WIDTH; i += Tile::PACK) {
+      if (!VECTOR && i > 0 && i == WIDTH - 1 && (repeats || first < OFFSET(p.repeated_offsets)))
+        return;
       WindowArrays line = p.arrays;
       line.target = p.target_lines.line(line.target + first, i);
       if (INDICES) line.target_indices = p.target_lines.line(line.target_indices + first, i);

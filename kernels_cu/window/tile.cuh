@@ -42,7 +42,7 @@ struct TileAxis {
 };
 
 // Where a thread's lines start, unless they are a vector. They lie in equal parts of the images or
-// the channels. The last part may overlap the one before, whose results it then writes again.
+// the channels. The last part may overlap the one before, and then only that one writes.
 struct Spacing {
   int64 step, last;
 
@@ -65,6 +65,8 @@ struct TileParams {
   Spacing source_lines, target_lines;
   int64 first_block, bands, channels;
   int64 channel_end;  // of a thread's first line
+  // The last line repeats another where the first line's offset or channel is below these.
+  int64 repeated_offsets, repeated_channels;
   int32 block_bands, columns;
   int32 pitch;  // the bytes of one pack's row in shared memory
 
@@ -132,8 +134,8 @@ struct Tile {
 };
 
 // Shared memory has a row of slots for each row and pack, and a slot holds a T for each line. Gaps
-// keep threads that are a run or a stride apart in different banks. `_pitch` in tile.py counts
-// them.
+// keep threads that are a run or a stride apart in different banks. `Variant.pitch` in variant.py
+// counts them.
 template <typename T>
 struct Slots {
   static constexpr uint32 SIZE = sizeof(T) * WIDTH, GAP = SIZE < 16 ? SIZE : 16, BANKS = 128;

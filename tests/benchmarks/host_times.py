@@ -32,6 +32,10 @@ OPERATORS = {
     "psroi_align": replace(ROWS["rfcn"], operator="psroi_align"),
     "roi_pool": replace(ROWS["one_level"], operator="roi_pool"),
     "adaptive_max_pool": replace(ROWS["global"], operator="adaptive_max_pool"),
+    "max_pool_5": replace(ROWS["stem"], options={"kernel_size": 5, "stride": 1, "padding": 2}),
+    "adaptive_avg_pool_7": replace(
+        ROWS["global"], shape=(8, 64, 40, 50), options={"output_size": 7}
+    ),
     "prroi_pool": ROWS["iounet"],
     "prroi_pool_for_boxes": ROWS["tracker"],
     "multiscale_roi_align_of_1024": ROWS["fpn_box"],
@@ -94,18 +98,23 @@ def _torch_call(data, direction):
 
 
 def _other_calls(growth, array):
-    """Those of the operators that pool nothing: a DETR encoder, proposals and an OCR page."""
+    """Those of the operators that pool nothing: a DETR, proposals and an OCR page."""
     down, across, more = growth
     shapes = [((100 + down) >> level, (167 + across) >> level) for level in range(4)]
     pixels = sum(height * width for height, width in shapes)
     points = 2, pixels, 8, 4, 4
     given = array((2, pixels, 8, 32)), shapes, array((*points, 2)), array(points)
     wrt, grad = ("value", "locations", "weights"), array((2, pixels, 256))
+    few = 2, 300 + more, 8, 4, 4
+    decoder = array((*few[:2], 256)), *given[:2], array((*few, 2)), array(few)
     boxes, page = array((4800 + more, 4)), array((2000 + down, 1500 + across, 3))
     return {
         ("deformable_attention", "forward"): partial(rk.deformable_attention, *given),
         ("deformable_attention", "backward"): partial(
             rk.deformable_attention_backward, grad, *given, wrt=wrt
+        ),
+        ("deformable_attention_in_a_decoder", "backward"): partial(
+            rk.deformable_attention_backward, *decoder, wrt=wrt
         ),
         ("box_iou", "forward"): partial(rk.box_iou, boxes, array((20 + more, 4))),
         ("nms", "forward"): partial(rk.nms, boxes, array((4800 + more,)), 0.7, size=1000),

@@ -11,6 +11,7 @@ from roikernels._core.types import FLOAT32
 from tests import reference
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.seams import emulated
+from tests.emulator import emulate_cuda
 from tests.emulator.runtime import broken_limit
 from tests.operators.arrays import LAYOUTS, assert_close, assert_same_bits
 
@@ -245,6 +246,18 @@ def test_indices_that_no_maximum_gives(stride, dilation, layout):
     with emulated():
         got = roikernels.max_pool_backward(grad, want.shape, 5, indices=indices, **options)
     assert_close(got, want)
+
+
+def test_a_line_that_two_threads_carry_is_written_by_one():
+    """Odd indices in image 0 make its threads sum in another order than image 1's others do."""
+    rng, shape, results = np.random.default_rng(1), (3, 1, 12, 12), []
+    out, indices = reference.max_pool(rng.normal(size=shape), 5, 1, return_indices=True)
+    indices[0, 0] = np.tensordot([12, 1], np.indices((8, 8)) + rng.integers(0, 5, (2, 8, 8)), 1)
+    grad = rng.normal(size=out.shape).astype(np.float32)
+    for reverse in False, True:
+        with emulate_cuda(reverse):
+            results.append(roikernels.max_pool_backward(grad, shape, 5, 1, indices=indices))
+    assert_same_bits(*results)
 
 
 def test_64_bit_integers_are_not_rounded():

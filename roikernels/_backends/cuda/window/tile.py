@@ -51,6 +51,7 @@ class TileParams(ctypes.Structure):
         ("target_width", Divisor),
         *[(name, Spacing) for name in ("source_lines", "target_lines")],
         *[(name, ctypes.c_int64) for name in ("first_block", "bands", "channels", "channel_end")],
+        *[(name, ctypes.c_int64) for name in ("repeated_offsets", "repeated_channels")],
         *[(name, ctypes.c_int32) for name in ("block_bands", "columns", "pitch")],
     )
 
@@ -130,17 +131,14 @@ def _lines(job: WindowJob, variant: Variant) -> tuple[int, int, Fields]:
         return outer, inner // variant.width, {"channel_end": inner}
     if splits_channels(problem):
         packs = ceil_div(inner, variant.width)
-        spacing = packs, inner - packs
-        return (
-            outer,
-            packs,
-            {"channel_end": packs, "source_lines": spacing, "target_lines": spacing},
-        )
+        fields: Fields = dict.fromkeys(("source_lines", "target_lines"), (packs, inner - packs))
+        fields.update(channel_end=packs, repeated_channels=packs * variant.width - inner)
+        return outer, packs, fields
     images, source, target = ceil_div(outer, variant.width), inner, inner
     for axis in job.axes:
         source_size, target_size = sizes(axis, problem.backward)
         source, target = source * source_size, target * target_size
-    fields: Fields = {"channel_end": inner}
+    fields = {"channel_end": inner, "repeated_offsets": (images * variant.width - outer) * target}
     fields["source_lines"] = images * source, (outer - images) * source
     fields["target_lines"] = images * target, (outer - images) * target
     return images, inner, fields

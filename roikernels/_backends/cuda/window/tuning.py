@@ -27,7 +27,7 @@ TILE_THREADS = 256
 # These allow 64 registers, or 80 where a run's results take more than LIGHT_RUN_BYTES.
 TILE_RESIDENT_THREADS = (1024, 768)
 LIGHT_RUN_BYTES = 64
-# Shared memory for a block's partial results. With its tables, four blocks fit on an H100.
+# Shared memory for a block's partial results. With its largest tables, that fills a Turing card.
 TILE_BYTES = 42 * 1024
 # The lines that share a thread's geometry: 16 bytes of them, or fewer where results take more.
 LIGHT_LINES, LINES, HEAVY_LINES = 8, 4, 2

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import ceil_div
 from roikernels._backends.cuda.window import tuning
 from roikernels._backends.cuda.window.axis import most_sources, needs_wide_offsets, span, three
@@ -100,6 +101,9 @@ def variant_of(job: WindowJob) -> Variant | None:
     width = _most_lines(problem, run_y, run_x)
     vector = problem.width(problem.inner, width)
     is_vector = vector > 1
+    # A run can overhang the arrays by a few rows, and offsets there must not wrap.
+    overhang = (kernel_y + run_y) * largest(x.length, x.outputs) * problem.inner
+    is_wide = job.is_wide or overhang > gpu.NARROW_OFFSETS
     variant = Variant(
         vector if is_vector else width,
         is_vector,
@@ -113,7 +117,7 @@ def variant_of(job: WindowJob) -> Variant | None:
         1 if kernel_y else _unroll(y, down),
         1 if kernel_x else _unroll(x, across),
         long_sums,
-        job.is_wide or any(needs_wide_offsets(axis, max(run_y, run_x)) for axis in job.axes),
+        is_wide or any(needs_wide_offsets(axis, max(run_y, run_x)) for axis in job.axes),
     )
     # A thread gets fewer lines if there are too few, or if a row would have no room for two runs.
     lines = problem.inner if is_vector or splits_channels(problem) else job.outer
