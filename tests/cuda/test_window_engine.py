@@ -250,9 +250,9 @@ def test_indices_that_no_maximum_gives(stride, dilation, layout):
 
 def test_a_line_that_two_threads_carry_is_written_by_one():
     """Odd indices in image 0 make its threads sum in another order than image 1's others do."""
-    rng, shape, results = np.random.default_rng(1), (3, 1, 12, 12), []
+    rng, shape, results = np.random.default_rng(1), (3, 1, 44, 44), []
     out, indices = reference.max_pool(rng.normal(size=shape), 5, 1, return_indices=True)
-    indices[0, 0] = np.tensordot([12, 1], np.indices((8, 8)) + rng.integers(0, 5, (2, 8, 8)), 1)
+    indices[0, 0] = np.tensordot([44, 1], np.indices((40, 40)) + rng.integers(0, 5, (2, 40, 40)), 1)
     grad = rng.normal(size=out.shape).astype(np.float32)
     for reverse in False, True:
         with emulate_cuda(reverse):
