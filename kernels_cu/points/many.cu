@@ -9,6 +9,7 @@
 // Macros, from points/many.py, beside those of points.cuh:
 //   ROUNDS          the points of a piece that a thread sorts
 //   ROW             the channels in a row of `sums`: a slice, or all if they are fewer
+//   STRIDES         whether there may be more buckets than blocks. That loop costs registers.
 //   MERGED          the pixels that a group merges
 //   UNROLL, BLOCKS  the points whose loads are in flight together, and the blocks to fit on an SM
 #include "buckets.cuh"
@@ -40,8 +41,8 @@ struct Partials {
 };
 
 // Returns whether one piece has all of a pixel's taps. It then writes the gradient itself.
-DEVICE bool is_whole(const LevelBuckets& cuts, int32 pieces, uint32 y, uint32 x) {
-  return pieces <= 1 && y - 1 < cuts.y.size - 1 && x - 1 < cuts.x.size - 1;
+DEVICE bool is_whole(int32 pieces, uint32 y, uint32 x, uint32 height, uint32 width) {
+  return pieces <= 1 && y - 1 < height - 1 && x - 1 < width - 1;
 }
 
 struct __align__(16) Term {
@@ -53,6 +54,7 @@ struct __align__(16) Term {
 struct Shared {
   Ranks<CELLS> ranks;
   __align__(8) uint16 sizes[CELLS];
+  uint16 order[PIECE];  // of the terms, by cell
   union {
     Term terms[PIECE];
     Sums handed[6][THREADS];
@@ -60,12 +62,60 @@ struct Shared {
 };
 
 // A block's piece of a bucket. The pieces take the entries in turn, 32 at a time, so that each has
-// points from all over the bucket.
-struct Piece {
+// points from all over the bucket. One thread describes it in shared memory, to spare registers.
+struct __align__(16) Piece {
+  Level level;
+  Head head;
   const Entry* entries;
   int32 count;  // of the bucket's
   int32 number, pieces;
-  int32 top, left;  // the first cell
+  int32 top, left, height, width;  // of its cells
+  int32 pitch;                     // the rows of `sums` from one row of pixels to the next
+  int32 channel;                   // its first
+  const GRAD* grad;                // of its head
+  Real* sums;                      // of the first pixel that it reaches
+  VALUE* out;                      // of its level's first pixel
+  int32 next_bucket;
+
+  // The first blocks have a slot each, in which a later piece may start. The others have the first
+  // pieces, and stride over the buckets if the host could only estimate their number.
+  DEVICE static int32 slots(const PointsParams& p) {
+    return (p.queries * int32(p.points.value) - 1) / PIECE + 1;
+  }
+
+  DEVICE void begin(const PointsParams& p, const Share& share) {
+    const Entry* list = p.entries + share.at(p, 1, 0) * (p.queries * int32(p.points.value));
+    next_bucket =
+        share.run < slots(p) ? load(&list[share.run * PIECE].bucket) : share.run - slots(p);
+  }
+
+  // Returns whether the block has another piece.
+  DEVICE bool find(const PointsParams& p, const Share& share, const Levels& levels,
+                   const Buckets& buckets) {
+    const int32 bucket = next_bucket;
+    const bool is_later = share.run < slots(p);
+    if (bucket >= buckets.count) return false;
+    next_bucket = is_later ? buckets.count : bucket + int32(p.runs.value) - slots(p);
+    const int32* starts = p.starts + share.at(p, 1, 0) * p.buckets;
+    const uint32 start = load(starts + bucket), size = load(starts + bucket + 1) - start;
+    entries = p.entries + share.at(p, 1, 0) * (p.queries * int32(p.points.value)) + start;
+    count = size, pieces = (size + PIECE - 1) / PIECE,
+    number = is_later ? share.run - start / PIECE : 0;
+    int own = 0;
+    while (own + 1 < p.shapes.levels && bucket >= buckets.at[own + 1].first) ++own;
+    const LevelBuckets cuts = buckets.at[own];
+    const int32 row = (bucket - cuts.first) / cuts.x.count, column = bucket - cuts.number(row, 0);
+    head = Head(p, share), level = levels.at[own], height = cuts.y.size, width = cuts.x.size;
+    top = row * height, left = column * width;
+    const Partials partials(p, share, share.channel / SLICE);
+    sums = is_later ? partials.of_slot(p, share.run, 0, 0)
+                    : partials.of_first_piece(level, cuts, row, column, 0, 0);
+    channel = p.first_channel + share.channel,
+    grad = p.grad + share.at(p, p.queries, 0) * p.channels;
+    pitch = is_later ? BUCKET_WIDTH + 1 : cuts.sums_across(level);
+    out = p.out + share.at(p, p.pixels, level.start) * p.channels;
+    return !is_later || (number > 0 && number < pieces);
+  }
 
   DEVICE uint32 index(int round) const {
     return ((round * WARPS + threadIdx.x / WARP) * pieces + number) * WARP + threadIdx.x % WARP;
@@ -73,8 +123,7 @@ struct Piece {
 };
 
 // Sorts the points of a piece by cell. A group's four cells are consecutive.
-DEVICE void sort_piece(const PointsParams& p, const Head& head, const Level level,
-                       const Piece& piece, Shared& shared) {
+DEVICE void sort_piece(const PointsParams& p, const Piece& piece, Shared& shared) {
   int32 queries[ROUNDS], places[ROUNDS];
   Pack<LOCATION, 2> locations[ROUNDS];
   WEIGHT weights[ROUNDS];
@@ -86,20 +135,20 @@ DEVICE void sort_piece(const PointsParams& p, const Head& head, const Level leve
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
     const int32 point = p.points.divmod(queries[n]);
-    locations[n] = head.location(queries[n], point), weights[n] = head.weight(queries[n], point);
+    locations[n] = piece.head.location(queries[n], point),
+    weights[n] = piece.head.weight(queries[n], point);
   }
   shared.ranks.clear();
-  Term terms[ROUNDS];
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
     if (!__any_sync(ALL_LANES, is_real(n))) break;
-    const Point place = locate(locations[n], level);
+    const Point place = locate(locations[n], piece.level);
     const uint32 x = uint32(place.x.low + 1 - piece.left) % BUCKET_WIDTH;
     const uint32 y = uint32(place.y.low + 1 - piece.top) % BUCKET_HEIGHT;
     const int cell = (y / 2 * QUADS_ACROSS + x / 2) * 4 + y % 2 * 2 + x % 2;
     const Real weight = convert<Real>(weights[n]);
-    terms[n] = {weight * place.y.weight(0), weight * place.y.weight(1), place.x.fraction,
-                queries[n]};
+    shared.terms[n * THREADS + threadIdx.x] = {
+        weight * place.y.weight(0), weight * place.y.weight(1), place.x.fraction, queries[n]};
     places[n] = shared.ranks.count(is_real(n), cell, lanes_alike<CELL_BITS>(cell)) * CELLS + cell;
   }
   __syncthreads();
@@ -107,8 +156,8 @@ DEVICE void sort_piece(const PointsParams& p, const Head& head, const Level leve
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
     if (!is_real(n)) break;
-    shared.terms[shared.ranks.own()[uint32(places[n]) % CELLS] + uint32(places[n]) / CELLS] =
-        terms[n];
+    shared.order[shared.ranks.own()[uint32(places[n]) % CELLS] + uint32(places[n]) / CELLS] =
+        n * THREADS + threadIdx.x;
   }
   __syncthreads();
 }
@@ -125,7 +174,7 @@ DEVICE void sum_cells(const GRAD* grad, int32 step, const Shared& shared, Sums (
       Pack<GRAD, WIDTH> rows[UNROLL];
 #pragma unroll
       for (int n = 0; n < UNROLL; ++n) {
-        terms[n] = shared.terms[n ? lesser(first + n, end - 1) : first];
+        terms[n] = shared.terms[shared.order[n ? lesser(first + n, end - 1) : first]];
         rows[n] = load_pack<WIDTH>(row_of(grad, terms[n].query, step));
       }
 #pragma unroll
@@ -168,68 +217,45 @@ DEVICE void join_groups(Shared& shared, Sums (&sums)[3][3]) {
   }
 }
 
+// Writes the pixels that a group has joined: its first 2 × 2, and at the bucket's ends the rest.
+DEVICE void write_pixels(const Piece& piece, int32 channel, int32 step, const Sums (&sums)[3][3]) {
+  const int group = threadIdx.x / LANES;
+#pragma unroll
+  for (int n = 0; n < 9; ++n) {
+    const uint32 y = group / QUADS_ACROSS * 2 + n / 3, x = group % QUADS_ACROSS * 2 + n % 3;
+    const uint32 row = piece.top + y - 1, column = piece.left + x - 1;
+    const bool is_own = (n / 3 < 2 || y == BUCKET_HEIGHT) && (n % 3 < 2 || x == BUCKET_WIDTH);
+    const bool is_reached = y <= piece.height && row < uint32(piece.level.height) &&
+                            x <= piece.width && column < uint32(piece.level.width);
+    if (!is_own || !is_reached) continue;
+    if (is_whole(piece.pieces, y, x, piece.height, piece.width)) {
+      VALUE* out = row_of(piece.out + channel, row * piece.level.width + column, step);
+      store_pack(out, convert_pack<VALUE>(sums[n / 3][n % 3]));
+    } else {
+      store_pack(row_of(piece.sums + channel % SLICE, y * piece.pitch + x, ROW),
+                 sums[n / 3][n % 3]);
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) points_pieces(const PointsParams p) {
   __shared__ Levels levels;
   __shared__ Buckets buckets;
+  __shared__ Piece piece;
   __shared__ Shared shared;
   const Share share(p, true);
-  const int32 count = p.queries * int32(p.points.value), slots = (count - 1) / PIECE + 1;
-  const Entry* entries = p.entries + share.at(p, 1, 0) * count;
-  const int32* starts = p.starts + share.at(p, 1, 0) * p.buckets;
-  // The first blocks have a slot each, in which a later piece may start. The others have the first
-  // pieces, and stride over the buckets, whose number the host can only estimate.
-  const bool is_later = share.run < slots;
-  int32 bucket = is_later ? load(&entries[share.run * PIECE].bucket) : share.run - slots;
+  if (threadIdx.x == 0) piece.begin(p, share);
   levels.read(p);
   buckets.cut(p, levels);
-#pragma unroll 1
-  for (; bucket < buckets.count; bucket += int32(p.runs.value) - slots) {
-    const uint32 start = load(starts + bucket), size = load(starts + bucket + 1) - start;
-    const int32 pieces = (size + PIECE - 1) / PIECE,
-                number = is_later ? share.run - start / PIECE : 0;
-    if (is_later && (number == 0 || number >= pieces)) return;
-    int own = 0;
-    while (own + 1 < p.shapes.levels && bucket >= buckets.at[own + 1].first) ++own;
-    const LevelBuckets& cuts = buckets.at[own];
-    const Level& level = levels.at[own];
-    const int32 row = (bucket - cuts.first) / cuts.x.count, column = bucket - cuts.number(row, 0);
-    const Piece piece = {entries + start,
-                         int32(size),
-                         number,
-                         pieces,
-                         row * int32(cuts.y.size),
-                         column * int32(cuts.x.size)};
-    sort_piece(p, Head(p, share), level, piece, shared);
-
-    const int32 channel = lesser(p.first_channel + share.channel, p.channels - WIDTH);
-    const GRAD* grad = p.grad + share.at(p, p.queries, 0) * p.channels + channel;
-    const int32 step = int32(p.heads.value) * p.channels;
+  while (__syncthreads_or(threadIdx.x == 0 && piece.find(p, share, levels, buckets))) {
+    sort_piece(p, piece, shared);
+    const int32 channel = piece.channel + threadIdx.x % LANES * WIDTH,
+                step = int32(p.heads.value) * p.channels;
     Sums sums[3][3] = {};
-    sum_cells(grad, step, shared, sums);
+    sum_cells(piece.grad + lesser(channel, p.channels - WIDTH), step, shared, sums);
     join_groups(shared, sums);
-
-    const int group = threadIdx.x / LANES, top = group / QUADS_ACROSS * 2,
-              left = group % QUADS_ACROSS * 2;
-    const Partials partials(p, share, share.channel / SLICE);
-    Real* corner = is_later ? partials.of_slot(p, share.run, top, left)
-                            : partials.of_first_piece(level, cuts, row, column, top, left);
-    VALUE* out = p.out + share.at(p, p.pixels, level.start) * p.channels + channel;
-    const int64 pitch = is_later ? BUCKET_WIDTH + 1 : cuts.sums_across(level);
-#pragma unroll
-    for (int n = 0; n < 9; ++n) {
-      const uint32 y = top + n / 3, x = left + n % 3;
-      const bool is_own = (n / 3 < 2 || y == BUCKET_HEIGHT) && (n % 3 < 2 || x == BUCKET_WIDTH);
-      const bool is_reached = y <= cuts.y.size && piece.top + y - 1 < uint32(level.height) &&
-                              x <= cuts.x.size && piece.left + x - 1 < uint32(level.width);
-      if (!is_own || !is_reached || p.first_channel + share.channel >= p.channels) continue;
-      if (is_whole(cuts, pieces, y, x)) {
-        const int32 pixel = (piece.top + y - 1) * level.width + piece.left + x - 1;
-        store_pack(row_of(out, pixel, step), convert_pack<VALUE>(sums[n / 3][n % 3]));
-      } else {
-        store_pack(corner + (n / 3 * pitch + n % 3) * ROW, sums[n / 3][n % 3]);
-      }
-    }
-    if (is_later) return;
+    if (channel < p.channels) write_pixels(piece, channel, step, sums);
+    if (!STRIDES) return;
     __syncthreads();
   }
 }
@@ -247,7 +273,7 @@ DEVICE void merge_pixel(const PointsParams& p, const Partials& partials, const i
       const uint32 start = load(starts + cuts.number(row, column));
       const int32 pieces =
           (load(starts + cuts.number(row, column) + 1) - start + PIECE - 1) / PIECE;
-      if (is_whole(cuts, pieces, down, across)) return;
+      if (is_whole(pieces, down, across, cuts.y.size, cuts.x.size)) return;
       add_scaled(total, 1,
                  load_pack<WIDTH>(partials.of_first_piece(level, cuts, row, column, down, across)));
 #pragma unroll 1

@@ -139,6 +139,7 @@ struct Head {
   const WEIGHT* weights;
   uint64 step;  // from one query to the next
 
+  Head() = default;
   DEVICE Head(const PointsParams& p, const Share& share) : step(p.heads.value * p.points.value) {
     const int64 first = share.at(p, p.queries, 0) * p.points.value;
     locations = p.locations + 2 * first, weights = p.weights + first;

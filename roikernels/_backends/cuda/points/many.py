@@ -30,7 +30,7 @@ class Steps(NamedTuple):
 
 
 @planned
-def plan_steps(problem: Problem) -> Steps:
+def plan_steps(problem: Problem, strides: bool) -> Steps:
     itemsize, channels = max(problem.types[0].itemsize, 4), problem.channels
     width = vector_width(itemsize, 16, channels, power_of_two_at_least(ceil_div(channels, _LANES)))
     rounds = max(tuning.PIECE_ROUNDS * 4 // itemsize, 1)
@@ -38,6 +38,7 @@ def plan_steps(problem: Problem) -> Steps:
     defines = problem.defines(_THREADS, unroll, blocks) | {"LANES": _LANES, "WIDTH": width}
     listing = defines | {"LANES": 1, "WIDTH": 1, "OWNED": tuning.SORTED_PER_THREAD}
     row = min(_LANES * width, channels)
+    defines["STRIDES"] = int(strides)
     defines.update(ROW=row, BLOCKS=blocks, ROUNDS=rounds, MERGED=tuning.MERGED_PER_GROUP)
 
     def step(file: str, name: str, run: int) -> Step:
@@ -66,7 +67,8 @@ def launch(
     runtime: Runtime, job: PointsJob, problem: Problem, out: DeviceArray, fields: Fields
 ) -> None:
     """Write all of `out`. `fields` has the other arrays."""
-    steps, heads, count = plan_steps(problem), job.images * job.heads, job.queries * sum(job.points)
+    steps = plan_steps(problem, isinstance(job.shapes, DeviceArray))
+    heads, count = job.images * job.heads, job.queries * sum(job.points)
     likely, most = _buckets(job)
     buckets, slots = most + 8 & -8, ceil_div(count, steps.piece)
     rows = job.pixels * _PIXELS // _CELLS + slots * _PIXELS

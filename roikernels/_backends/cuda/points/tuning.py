@@ -28,7 +28,7 @@ AHEAD = 4
 SORTED_PER_THREAD = 8
 # The points of a piece that a thread sorts. Long pieces have more even cells, and fewer sums.
 PIECE_ROUNDS = 8
-# Points in flight, and blocks on a multiprocessor. With three blocks the 36 sums would spill.
-PIECES = (4, 2)
+# Points in flight, and blocks on a multiprocessor. With four blocks the 36 sums would spill.
+PIECES = (4, 3)
 # The pixels that a group merges, which spreads a block's set-up.
 MERGED_PER_GROUP = 2
