@@ -23,7 +23,7 @@ from roikernels._backends.cuda.window.axis import (
     three,
 )
 from roikernels._backends.cuda.window.job import WindowArrays, WindowJob, WindowProblem, sizes
-from roikernels._backends.cuda.window.variant import Variant, splits_channels
+from roikernels._backends.cuda.window.variant import Variant, fills_gpu, splits_channels
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
 from roikernels._core.symbols import largest, smallest
@@ -72,7 +72,6 @@ def plan_tile(problem: WindowProblem, variant: Variant) -> tuple[Plan, int]:
     resident = max(tuning.TILE_RESIDENT_THREADS[is_heavy] // tuning.TILE_THREADS, 1)
     defines.update(
         CHANNELS_LAST=int(problem.inner > 1),
-        STAGED=int(variant.staged),
         ROWS_AT_ONCE=min(tuning.LOADS_AT_ONCE // variant.width, 8) if has_one_row else 1,
         THREADS=tuning.TILE_THREADS,
         RESIDENT_BLOCKS=resident,
@@ -85,11 +84,9 @@ def suits(job: WindowJob) -> bool:
     """Return False for long windows that would leave most threads of a tile without work."""
     backward, (z, y, x) = job.problem.backward, three(job.axes)
     down, across = most_sources(z, backward) * most_sources(y, backward), most_sources(x, backward)
-    (_, depth), (_, height), (width, targets) = [sizes(axis, backward) for axis in (z, y, x)]
-    columns = job.outer * job.problem.inner * depth * height * width
-    if down > tuning.LONG_COLUMN and columns < gpu.MULTIPROCESSORS * tuning.LEAST_COLUMNS:
-        return False
-    return across <= tuning.LONG_ROW * down or width < tuning.LONG_ROW * targets
+    width, targets = sizes(x, backward)
+    is_short = across <= tuning.LONG_ROW * down or width < tuning.LONG_ROW * targets
+    return is_short and fills_gpu(job, 1)
 
 
 class Cut(NamedTuple):
@@ -111,6 +108,7 @@ def _cut(problem: WindowProblem, variant: Variant, x: WindowAxis, packs: int) ->
     if packs > 1:
         chunk = smallest(power_of_two_at_most(slots // wanted), tuning.LEAST_CHANNEL_RUN)
         chunk = largest(chunk, power_of_two_at_most(slots // largest(source_size, runs * run)))
+        chunk = largest(chunk, smallest(variant.least_chunk(problem), room // wanted))
         if variant.staged:
             chunk = smallest(chunk, tuning.TILE_THREADS // variant.run_y)
         chunks = ceil_div(packs, chunk)
@@ -161,7 +159,7 @@ def launch(job: WindowJob, variant: Variant) -> None:
     # Blocks run in waves, so each gets an equal share of as few waves as will hold them. Only
     # small calls reach the floor, which keeps half of a block's threads busy.
     waves = ceil_div(ceil_div(bands, most_bands) * tiles * chunks, wave)
-    floor = smallest(threads // (2 * sources * chunk), most_bands)
+    floor = smallest(threads // (2 * largest(sources, runs) * chunk), most_bands)
     block_bands = largest(ceil_div(bands, waves * wave // (tiles * chunks)), floor)
 
     for name, axis, count in zip("zyx", axes, parts, strict=True):

@@ -6,11 +6,11 @@ from roikernels._backends.cuda.runtime import tuning as gpu
 from roikernels._backends.cuda.runtime.launching import ceil_div
 from roikernels._backends.cuda.window import tuning
 from roikernels._backends.cuda.window.axis import most_sources, needs_wide_offsets, span, three
-from roikernels._backends.cuda.window.job import WindowJob, WindowProblem
+from roikernels._backends.cuda.window.job import WindowJob, WindowProblem, sizes
 from roikernels._core.geometry import WindowAxis
 from roikernels._core.symbols import largest
 
-_BANKS = 128  # bytes
+_BANKS, _SECTOR = 128, 32  # bytes
 _LOOPED = 4  # the unrolling at which a kernel loops over a target's sources
 
 
@@ -29,11 +29,13 @@ class Variant(NamedTuple):
     unroll_y: int
     unroll_x: int
     long_sums: bool
+    staged: bool
     is_wide: bool
 
-    @property
-    def staged(self) -> bool:
-        return self.run_x > 1 and not self.vector
+    def least_chunk(self, problem: WindowProblem) -> int:
+        """Return how many neighbouring packs it takes to use all of a sector of memory."""
+        pack = self.width if self.vector else 1
+        return max(min(_SECTOR // problem.source.itemsize, problem.inner) // pack, 1)
 
     def slot_size(self, problem: WindowProblem) -> int:
         """Return the bytes of a thread's partial results for one cell."""
@@ -62,6 +64,16 @@ class Variant(NamedTuple):
 def splits_channels(problem: WindowProblem) -> bool:
     """Return whether lines that are no vector come from parts of the channels, not the images."""
     return problem.inner >= tuning.LEAST_SPLIT_CHANNELS
+
+
+def fills_gpu(job: WindowJob, lines: int) -> bool:
+    """Return False if long columns would go to too few threads, at that many lines for each."""
+    backward, (z, y, x) = job.problem.backward, three(job.axes)
+    if most_sources(z, backward) * most_sources(y, backward) <= tuning.LONG_COLUMN:
+        return True
+    (_, depth), (_, height), (width, _) = [sizes(axis, backward) for axis in (z, y, x)]
+    columns = job.outer * job.problem.inner * depth * height * width
+    return columns >= gpu.MULTIPROCESSORS * tuning.LEAST_COLUMNS * ceil_div(lines, 2)
 
 
 def _run(axis: WindowAxis, has_indices: bool) -> tuple[int, int]:
@@ -117,13 +129,15 @@ def variant_of(job: WindowJob) -> Variant | None:
         1 if kernel_y else _unroll(y, down),
         1 if kernel_x else _unroll(x, across),
         long_sums,
+        run_x > 1 and not is_vector and not splits_channels(problem),
         is_wide or any(needs_wide_offsets(axis, max(run_y, run_x)) for axis in job.axes),
     )
     # A thread gets fewer lines if there are too few, or if a row would have no room for two runs.
     lines = problem.inner if is_vector or splits_channels(problem) else job.outer
     while (width := variant.width) > 1:
         are_enough = lines >= width * width or (width - 1) * ceil_div(lines, width) <= lines > 1
-        if are_enough and 2 * span(x, backward, run_x) <= variant.room(problem):
+        slots = 2 * span(x, backward, run_x) * (1 if is_vector else variant.least_chunk(problem))
+        if are_enough and slots <= variant.room(problem) and fills_gpu(job, width):
             return variant
         variant = variant._replace(width=width // 2, vector=is_vector and width > 2)
     return variant if span(x, backward, run_x) <= variant.room(problem) else None
