@@ -16,6 +16,11 @@ pytestmark = pytest.mark.gpu
 # A window may take as long as a copy at this share of its bandwidth, and a launch.
 SHARE_OF_COPY, LAUNCH_SECONDS = 0.6, 3e-6
 PEERS = {windows: Peer("pytorch", "pytorch"), boxes: Peer("torchvision", "roi_align")}
+CALLS = {
+    f"{family.__name__}-{number}": (family, number)
+    for family, count in FAMILIES.items()
+    for number in range(1 if REHEARSAL else count)
+}
 
 
 def replay_of(side, call_of, data, direction):
@@ -27,12 +32,9 @@ def replay_of(side, call_of, data, direction):
     return Replay(side, calls)
 
 
-@pytest.mark.parametrize(
-    ("family", "number"),
-    [(family, n) for family, count in FAMILIES.items() for n in range(1 if REHEARSAL else count)],
-)
-def test_gpu_odd_shapes(benchmark, family, number):
-    seed = int(os.environ.get("ODD_SHAPES_SEED", 0))
+@pytest.mark.parametrize("call", CALLS)
+def test_gpu_odd_shapes(benchmark, call):
+    (family, number), seed = CALLS[call], int(os.environ.get("ODD_SHAPES_SEED", 0))
     row, direction, layout, dtype = draw(family, seed, number, REHEARSAL)
     data = row.data(layout, dtype)
     name, theirs = (
