@@ -8,6 +8,7 @@
 //   SOURCE, INDEX, TARGET   the types of `grad`, `argmax` and `grad_map`
 //   TOTAL, OFFSET           the types of a sum, and of an index into the arrays
 //   CHANNELS_LAST, THREADS  the arrays' memory order, and the threads of a block
+#include "../common/collective.cuh"
 #include "../geometry/align_axis.cuh"
 #include "bin_max.cuh"
 #include "../boxes/tiles.cuh"
@@ -37,7 +38,7 @@ DEVICE BinRange bins_over(const BinAxis& axis, int32 bins, int32 begin, int32 en
 // Adds each lane's value to sum `at`, unless that is -1. The whole warp calls it.
 DEVICE void add_in_lane_order(TOTAL* own_sums, int at, TOTAL value) {
   const uint32 same = __match_any_sync(ALL_LANES, at);
-  const int turn = at < 0 ? -1 : __popc(same & ((1u << threadIdx.x % WARP) - 1));
+  const int turn = at < 0 ? -1 : __popc(same & lanes_before());
   for (int now = 0; __any_sync(ALL_LANES, turn >= now); ++now) {
     if (turn == now) own_sums[at] += value;
     __syncwarp();

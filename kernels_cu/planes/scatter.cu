@@ -44,7 +44,7 @@ struct Sums {
 
 // Whether this lane is the first of those that want `corner`. The whole warp calls it.
 DEVICE bool is_first_at(int corner, bool wants) {
-  uint32 rivals = __ballot_sync(ALL_LANES, wants) & ((1u << threadIdx.x % WARP) - 1);
+  uint32 rivals = __ballot_sync(ALL_LANES, wants) & lanes_before();
 #pragma unroll
   for (int bit = 0; bit < TILE_BITS; ++bit) {
     const bool is_set = corner >> bit & 1;
@@ -90,7 +90,7 @@ DEVICE void add_boxes(const ScatterParams& p, const Sums& sums, const Readers& r
   int64 taken = 0;
   for (uint32 idle = ALL_LANES; idle != ALL_LANES || taken < bins;
        idle = __ballot_sync(ALL_LANES, !is_busy)) {
-    const int64 index = taken + __popc(idle & ((1u << threadIdx.x % WARP) - 1));
+    const int64 index = taken + __popc(idle & lanes_before());
     taken += __popc(idle);
     if (!is_busy && index < bins) {
       int32 i, j;

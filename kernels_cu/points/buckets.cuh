@@ -6,7 +6,7 @@
 
 #include "points.cuh"
 
-// A bucket's most cells. `BUCKET` in points/many.py repeats these.
+// A bucket's most cells. points/many.py repeats these.
 constexpr int BUCKET_HEIGHT = 8, BUCKET_WIDTH = 16;
 
 // One axis of a level. Its buckets are about equal, since a sliver would keep few threads busy.

@@ -16,7 +16,6 @@ constexpr int CELL_BITS = 11, QUEUE = ROUNDS * WARP;
 static_assert(2 * MOST_PIXELS <= 1 << CELL_BITS);
 // The list is filled up to a multiple of UNROLL with taps of this pixel, which is never written.
 constexpr int NO_PIXEL = MOST_PIXELS;
-using Sums = Pack<Real, WIDTH>;
 
 struct __align__(2 * sizeof(Real)) Tap {
   Real weight;

@@ -18,7 +18,6 @@
 constexpr int PIECE = ROUNDS * THREADS, CELLS = BUCKET_HEIGHT * BUCKET_WIDTH, CELL_BITS = 7;
 constexpr int QUADS_ACROSS = BUCKET_WIDTH / 2, PIXELS = (BUCKET_HEIGHT + 1) * (BUCKET_WIDTH + 1);
 static_assert(CELLS == 4 * GROUPS && CELLS == 1 << CELL_BITS);
-using Sums = Pack<Real, WIDTH>;
 
 // Where one head's pieces keep their sums, from this lane's channels on. A bucket's first piece has
 // its pixels in a picture of the level. Piece k of a bucket that starts at entry e has the slot

@@ -16,6 +16,7 @@
 #include "entries.cuh"
 
 using Real = SumOf<VALUE>;
+using Sums = Pack<Real, WIDTH>;
 constexpr int MOST_LEVELS = 32, GROUPS = THREADS / LANES, SLICE = LANES * WIDTH;
 
 struct Shapes {

@@ -18,7 +18,7 @@ constexpr int LONGEST_SIDE_BITS = 6;
 // Returns the bits of the least power of two that is at least `n`.
 DEVICE int bits_for(int32 n) { return 32 - __clz(n - 1); }
 
-// It lies in shared memory.
+// Describes the pixels that a block owns. It lies in shared memory.
 struct __align__(16) Tile {
   Level level;
   int32 top, left, height, width, width_bits;

@@ -3,7 +3,7 @@
 // Macros, from plan_tile in window/tile.py, beside those of tile.cuh:
 //   UNROLL_Y, UNROLL_X  the sources of a lone target whose loads are in flight together. Unless
 //                       it is 4, a target has no more.
-//   ROWS_AT_ONCE        the bands whose loads are. It is 1 unless each has one source row.
+//   ROWS_AT_ONCE        the bands that a thread loads together, if each has one source row, or 1
 #pragma once
 
 #include "tile.cuh"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from roikernels._backends.cuda.points import sorting, tuning
 from roikernels._backends.cuda.points.plans import PointsParams, Problem, Step
 from roikernels._backends.cuda.runtime.launching import (
+    VECTOR_BYTES,
     Plan,
     ceil_div,
     planned,
@@ -16,9 +17,9 @@ from roikernels._core.points import PointsJob
 from roikernels._core.symbols import largest, smallest
 
 # points/buckets.cuh fixes a bucket's cells, and so a block's groups.
-BUCKET = HEIGHT, WIDTH = 8, 16
+_HEIGHT, _WIDTH = 8, 16
 _LANES, _THREADS = 8, 256
-_CELLS, _PIXELS = HEIGHT * WIDTH, (HEIGHT + 1) * (WIDTH + 1)
+_CELLS, _PIXELS = _HEIGHT * _WIDTH, (_HEIGHT + 1) * (_WIDTH + 1)
 
 
 class Steps(NamedTuple):
@@ -32,7 +33,9 @@ class Steps(NamedTuple):
 @planned
 def plan_steps(problem: Problem, strides: bool) -> Steps:
     itemsize, channels = max(problem.types[0].itemsize, 4), problem.channels
-    width = vector_width(itemsize, 16, channels, power_of_two_at_least(ceil_div(channels, _LANES)))
+    width = vector_width(
+        itemsize, VECTOR_BYTES, channels, power_of_two_at_least(ceil_div(channels, _LANES))
+    )
     rounds = max(tuning.PIECE_ROUNDS * 4 // itemsize, 1)
     unroll, blocks = tuning.PIECES
     defines = problem.defines(_THREADS, unroll, blocks) | {"LANES": _LANES, "WIDTH": width}
@@ -58,8 +61,8 @@ def _buckets(job: PointsJob) -> tuple[int, int]:
     """Return an estimate of the levels' buckets, and a bound. Thin levels have the most."""
     if isinstance(job.shapes, DeviceArray):
         square = job.pixels // _CELLS + 2 * len(job.points)
-        return square + square // 4, square + job.pixels // HEIGHT
-    count = sum([(height // HEIGHT + 1) * (width // WIDTH + 1) for height, width in job.shapes])
+        return square + square // 4, square + job.pixels // _HEIGHT
+    count = sum([(height // _HEIGHT + 1) * (width // _WIDTH + 1) for height, width in job.shapes])
     return count, count
 
 

@@ -38,7 +38,7 @@ def integers(runtime: Runtime, count: int) -> DeviceArray:
 
 
 class Sort:
-    """The arrays and launches that sort `count` entries of each head.
+    """Holds the arrays that sort `count` entries of each head, and launches the sort.
 
     The caller fills in `unsorted`, and `counts` for the lowest digit. `buckets` is a multiple of 8
     above every entry's bucket. `spare` has room for the entries, and is free again afterwards.

@@ -81,7 +81,7 @@ def plan_tile(problem: WindowProblem, variant: Variant) -> tuple[Plan, int]:
 
 
 def suits(job: WindowJob) -> bool:
-    """Return False for long windows that would leave most threads of a tile without work."""
+    """Return whether tiles would keep their threads busy, which few long windows do not."""
     backward, (z, y, x) = job.problem.backward, three(job.axes)
     down, across = most_sources(z, backward) * most_sources(y, backward), most_sources(x, backward)
     width, targets = sizes(x, backward)

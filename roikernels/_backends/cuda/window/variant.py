@@ -67,7 +67,7 @@ def splits_channels(problem: WindowProblem) -> bool:
 
 
 def fills_gpu(job: WindowJob, lines: int) -> bool:
-    """Return False if long columns would go to too few threads, at that many lines for each."""
+    """Return whether columns are short, or enough to fill the GPU at `lines` for each thread."""
     backward, (z, y, x) = job.problem.backward, three(job.axes)
     if most_sources(z, backward) * most_sources(y, backward) <= tuning.LONG_COLUMN:
         return True
@@ -99,7 +99,7 @@ def _most_lines(problem: WindowProblem, run_y: int, run_x: int) -> int:
 
 
 def variant_of(job: WindowJob) -> Variant | None:
-    """Return None if even one line of a window is too wide for shared memory."""
+    """Return the macros for a job, or None if its windows are too wide for shared memory."""
     problem, backward = job.problem, job.problem.backward
     z, y, x = three(job.axes)
     (kernel_y, run_y), (kernel_x, run_x) = [_run(axis, problem.has_indices) for axis in (y, x)]
