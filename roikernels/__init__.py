@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from roikernels._backends.cpu import loading as _loading
+from roikernels._core import loading as _loading
 
 if _typing.TYPE_CHECKING:
     from roikernels._inputs.box_checks import BoxWarning

@@ -31,7 +31,7 @@ def _reader(kind: Any) -> Callable[[Any, str], Array]:
     if issubclass(kind, np.ndarray):
         return _read_subclass if kind is not np.ndarray else lambda value, name: value
     if is_cupy(kind):
-        from roikernels._backends.cuda.runtime.cupy_runtime import wrap_cupy
+        from roikernels._cuda.runtime.cupy_runtime import wrap_cupy
 
         return wrap_cupy
     if issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):

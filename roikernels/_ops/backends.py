@@ -9,10 +9,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
 
-from roikernels._backends.cpu import loading, threads
+from roikernels._core import loading
 from roikernels._core.backend import Backend
 from roikernels._core.device import Runtime
 from roikernels._inputs.options import choice, integer
+from roikernels._numba import threads
 from roikernels._ops.outlines import Outlines
 
 CPU_BACKENDS = ("numpy", "numba")
@@ -108,7 +109,7 @@ def _default_name() -> str:
 def cuda(runtime: Runtime) -> Backend[Any]:
     if isinstance(runtime, Outlines):
         return cast(Backend[Any], runtime)
-    from roikernels._backends.cuda.backend import CudaBackend
+    from roikernels._cuda.backend import CudaBackend
 
     return CudaBackend(runtime)
 
@@ -116,7 +117,7 @@ def cuda(runtime: Runtime) -> Backend[Any]:
 @cache
 def _load(name: str) -> Backend[Any]:
     with loading.undisturbed():
-        from roikernels._backends.cpu.backend import CpuBackend
+        from roikernels._cpu.backend import CpuBackend
 
         if name == "numba":
             try:

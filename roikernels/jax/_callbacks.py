@@ -17,7 +17,7 @@ _CPU = 1  # as DLPack numbers devices
 
 
 def _on_gpu(context: Any, device: int) -> AbstractContextManager[Any]:
-    from roikernels._backends.cuda.runtime.cupy_runtime import on_external_stream
+    from roikernels._cuda.runtime.cupy_runtime import on_external_stream
 
     return on_external_stream(context.stream, device)
 

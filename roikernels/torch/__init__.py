@@ -2,10 +2,11 @@
 
 from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
-from roikernels.torch import _release_0_1, vision
+from roikernels.torch import vision
 from roikernels.torch._attention import deformable_attention
 from roikernels.torch._crops import crop
 from roikernels.torch._deformable import DeformablePSRoIPool
+from roikernels.torch._export.portable import decompositions
 from roikernels.torch._modules import (
     MultiScaleRoIAlign,
     PrRoIPool,
@@ -17,7 +18,6 @@ from roikernels.torch._modules import (
     RoIPool,
 )
 from roikernels.torch._overlaps import box_iou, box_iou_rotated, nms, nms_rotated
-from roikernels.torch._portable import decompositions
 from roikernels.torch._precise import PrRoIPool2D
 from roikernels.torch._regions import (
     deformable_psroi_pool,
@@ -30,6 +30,7 @@ from roikernels.torch._regions import (
     roi_perspective_transform,
     roi_pool,
 )
+from roikernels.torch._stored import release_0_1 as _release_0_1
 from roikernels.torch._windows import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 __all__ = [

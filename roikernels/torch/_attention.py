@@ -13,12 +13,12 @@ from roikernels._core.types import mean_type
 from roikernels._inputs import points
 from roikernels._ops import attention
 from roikernels._ops.attention import DEFORMABLE_ATTENTION
-from roikernels.torch._arguments import traced
-from roikernels.torch._array_ops import ArrayOp, run
-from roikernels.torch._calls import bare, require_tensor, to_tensor
-from roikernels.torch._library import is_jit_tracing
-from roikernels.torch._memory import numpy_type, torch_type
-from roikernels.torch._plain.attention import attend
+from roikernels.torch._export.attention import attend
+from roikernels.torch._ops.arguments import traced
+from roikernels.torch._ops.array_ops import ArrayOp, run
+from roikernels.torch._ops.calls import bare, require_tensor, to_tensor
+from roikernels.torch._ops.library import is_jit_tracing
+from roikernels.torch._ops.memory import numpy_type, torch_type
 
 _GRADIENTS = DEFORMABLE_ATTENTION.gradients
 _SAMPLES = ["Tensor? shapes", "Tensor locations", "Tensor weights"]

@@ -11,12 +11,12 @@ from roikernels._inputs import options, pictures
 from roikernels._ops import crops
 from roikernels._ops.crops import CROP, Crops
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._arguments import read_sizes, traced
-from roikernels.torch._array_ops import ArrayOp, run
-from roikernels.torch._calls import read_boxes, require_tensor, to_tensor
-from roikernels.torch._memory import torch_type
-from roikernels.torch._plain import crops as plain
-from roikernels.torch._portable import example_size, quiet_tracer
+from roikernels.torch._export import crops as plain
+from roikernels.torch._export.portable import example_size, quiet_tracer
+from roikernels.torch._ops.arguments import read_sizes, traced
+from roikernels.torch._ops.array_ops import ArrayOp, run
+from roikernels.torch._ops.calls import read_boxes, require_tensor, to_tensor
+from roikernels.torch._ops.memory import torch_type
 from roikernels.torch._regions import Boxes, Indices
 
 # Lets torch.export save a program that returns one.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch import _calls
+from roikernels.torch._ops import calls as _calls
 
 Rois = Tensor | Sequence[Tensor]
 

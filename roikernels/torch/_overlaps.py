@@ -13,13 +13,13 @@ from roikernels._inputs import options
 from roikernels._ops import overlap_call
 from roikernels._ops.overlaps import BOX_IOU, NMS
 from roikernels._ops.replay import replayed
-from roikernels.torch import _portable
-from roikernels.torch._arguments import traced
-from roikernels.torch._array_ops import ArrayOp, run
-from roikernels.torch._calls import bare, require_tensor, to_tensor
-from roikernels.torch._library import is_jit_tracing, is_transformed
-from roikernels.torch._memory import as_tensor, view
-from roikernels.torch._plain import overlaps as plain
+from roikernels.torch._export import overlaps as plain
+from roikernels.torch._export import portable as _portable
+from roikernels.torch._ops.arguments import traced
+from roikernels.torch._ops.array_ops import ArrayOp, run
+from roikernels.torch._ops.calls import bare, require_tensor, to_tensor
+from roikernels.torch._ops.library import is_jit_tracing, is_transformed
+from roikernels.torch._ops.memory import as_tensor, view
 
 _measure, _suppress = replayed(overlap_call.measure), replayed(overlap_call.suppress)
 _HAS_CUDA = not torch.version.hip  # ROCm's devices are called "cuda" too

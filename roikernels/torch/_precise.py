@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from roikernels.torch import _calls
 from roikernels.torch._modules import Configured
+from roikernels.torch._ops import calls as _calls
 
 
 class PrRoIPool2D(Configured):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from roikernels._inputs import options
-from roikernels.torch._calls import bare, of_one_type
 from roikernels.torch._drop_in import pool
-from roikernels.torch._library import LIBRARY
 from roikernels.torch._modules import Configured
+from roikernels.torch._ops.calls import bare, of_one_type
+from roikernels.torch._ops.library import LIBRARY
 
 _EPS = 1e-6
 

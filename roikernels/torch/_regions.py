@@ -8,7 +8,7 @@ from torch.utils._pytree import _register_namedtuple
 
 from roikernels._ops.perspective import Rectified
 from roikernels._ops.window_call import Sizes
-from roikernels.torch import _calls
+from roikernels.torch._ops import calls as _calls
 
 Indices = Tensor | Sequence[int] | None
 Boxes = Tensor | Sequence[Any]

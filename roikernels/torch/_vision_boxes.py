@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch._calls import bare, require_tensor
-from roikernels.torch._library import is_jit_tracing
+from roikernels.torch._ops.calls import bare, require_tensor
+from roikernels.torch._ops.library import is_jit_tracing
 from roikernels.torch._overlaps import is_direct, measure, needs_derivative, suppress
 
 

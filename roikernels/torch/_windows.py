@@ -6,7 +6,7 @@ from torch import Tensor
 
 from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
-from roikernels.torch import _calls
+from roikernels.torch._ops import calls as _calls
 
 
 def max_pool(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from roikernels.torch import _attention
-from roikernels.torch._portable import is_served
+from roikernels.torch._export.portable import is_served
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 

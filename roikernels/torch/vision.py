@@ -7,7 +7,8 @@ per image. Results are contiguous, boxes get no gradient, and odd boxes give no 
 from torch import Tensor
 
 from roikernels._ops.window_call import Sizes as _Sizes
-from roikernels.torch import _drop_in, _script
+from roikernels.torch import _drop_in
+from roikernels.torch._export import script as _script
 from roikernels.torch._modules import Configured as _Configured
 from roikernels.torch._pyramid import MultiScaleRoIAlign, _LevelMapper
 from roikernels.torch._vision_boxes import batched_nms, box_iou, nms

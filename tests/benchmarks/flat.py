@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from roikernels._backends.cuda.copying import engine as copying
-from roikernels._backends.cuda.runtime.launching import c_type, ceil_div
 from roikernels._core.device import Kernel, Launch
+from roikernels._cuda.copying import engine as copying
+from roikernels._cuda.runtime.launching import c_type, ceil_div
 from roikernels._inputs import arrays
 from tests.benchmarks.workloads import as_list
 

@@ -21,8 +21,8 @@ from unittest.mock import patch
 import numpy as np
 
 import roikernels as rk
-from roikernels._backends.cuda.runtime import cupy_runtime
 from roikernels._core.layout import dense_strides
+from roikernels._cuda.runtime import cupy_runtime
 from roikernels._ops.replay import forget_calls
 from tests.benchmarks.workloads import LAYOUTS, ROWS, Data, as_list
 from tests.cuda import stub_driver
@@ -165,7 +165,7 @@ def _seconds_of_all(calls):
 def _pretend_tensors_are_on_a_gpu():
     import torch
 
-    from roikernels.torch import _memory
+    from roikernels.torch._ops import memory as _memory
 
     # PyTorch keeps a GPU's freed blocks. Without this each large one would be mapped anew.
     for option, value in (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1):

@@ -14,10 +14,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from roikernels._backends import cuda
-from roikernels._backends.cuda.runtime.compiler import load_function
-from roikernels._backends.cuda.runtime.cupy_runtime import CupyRuntime
-from roikernels._backends.cuda.runtime.launching import forget_plans
+from roikernels import _cuda as cuda
+from roikernels._cuda.runtime.compiler import load_function
+from roikernels._cuda.runtime.cupy_runtime import CupyRuntime
+from roikernels._cuda.runtime.launching import forget_plans
 from roikernels._ops.replay import forget_calls
 from tests.benchmarks.cases import GPU_CASES, GPU_TARGETS, arrays_of
 from tests.cuda import stub_driver

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 import roikernels as rk
-from roikernels._backends.cpu import threads
+from roikernels._numba import threads
 from tests.benchmarks.workloads import as_list
 
 _SECONDS = 0.3  # for each benchmark, unless its least rounds take longer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from roikernels._backends.cpu.numpy import separable
+from roikernels._numpy import separable
 from tests.operators.arrays import LAYOUTS, assert_close
 from tests.operators.calls import on_cpu
 

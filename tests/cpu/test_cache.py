@@ -14,7 +14,7 @@ from tests.operators.processes import ROOT, run_python
 
 numba = pytest.importorskip("numba")
 
-from roikernels._backends.cpu.numba import cache, jit  # noqa: E402
+from roikernels._numba import cache, jit  # noqa: E402
 
 
 def double(values):
@@ -80,7 +80,7 @@ def test_a_full_disk_leaves_nothing_behind(folder):
 
 
 def engine(name):
-    return importlib.import_module(f"roikernels._backends.cpu.numba.{name}")
+    return importlib.import_module(f"roikernels._numba.{name}")
 
 
 def digests():
@@ -134,7 +134,7 @@ GLOBAL_POOL = """
 import sys
 sys.path.insert(0, sys.argv[1])
 import numpy as np, roikernels as rk
-from roikernels._backends.cpu.numba.window.forward import whole_volumes
+from roikernels._numba.window.forward import whole_volumes
 
 x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
 with rk.cpu_backend("numba"):
@@ -153,7 +153,7 @@ def test_processes_that_start_together_share_a_cache_that_follows_edits(tmp_path
         return run_python("-c", GLOBAL_POOL, tmp_path, *kinds, **settings).split()
 
     def edit(name, old, new):
-        path = Path(package, "_backends/cpu/numba", name)
+        path = Path(package, "_numba", name)
         path.write_text(path.read_text().replace(old, new))
 
     with ThreadPoolExecutor() as starter:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from roikernels._backends.cpu import threads
+from roikernels._numba import threads
 from tests.operators.processes import run_python
 
 pytest.importorskip("numba")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from roikernels._backends.cpu import threads
+from roikernels._numba import threads
 from roikernels._ops import roi_forward
 from roikernels._ops.replay import forget_calls
 from tests.operators.arrays import LAYOUTS, assert_same_bits, both_orders, channels_to_end, leaves

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from roikernels._backends.cpu.numpy import indexing, separable, tiling
 from roikernels._geometry import align, batches
+from roikernels._numpy import indexing, separable, tiling
 from tests.backends import BACKENDS
 from tests.operators.arrays import LAYOUTS, assert_close, both_orders
 from tests.operators.calls import on_cpu
@@ -39,7 +39,7 @@ def test_many_small_boxes_on_a_large_map(backend, name, count, tallest):
 def test_boxes_in_many_batches(backend, name, layout, monkeypatch):
     monkeypatch.setattr(batches, "_BUDGET", 12)
     if backend.name == "numba":
-        monkeypatch.setattr("roikernels._backends.cpu.numba.geometry.engine._BUDGET", 150)
+        monkeypatch.setattr("roikernels._numba.geometry._BUDGET", 150)
     monkeypatch.setattr(align, "_SAMPLES_AT_ONCE", 5)
     example(name, channels=8).map_x(LAYOUTS[layout]).check(backend)
 

@@ -9,7 +9,7 @@ import torch
 
 import roikernels as rk
 import roikernels.torch as rkt
-from roikernels.torch import _portable
+from roikernels.torch._export import portable as _portable
 from tests.crops.cases import KINDS, NORMALISED, noise, regions
 from tests.crops.test_arguments import UNSOUND, with_one_sound
 from tests.operators.arrays import assert_close, assert_same_bits

@@ -14,8 +14,8 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from roikernels._backends.cuda.runtime.compiler import options_of, source_of
 from roikernels._core.device import Kernel
+from roikernels._cuda.runtime.compiler import options_of, source_of
 
 
 class Compiled(NamedTuple):

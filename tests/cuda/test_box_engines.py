@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import roikernels
-from roikernels._backends.cuda.boxes.normalise import MAX_PARTS, Boxes, normalise, plan_upright
-from roikernels._backends.cuda.runtime.launching import TYPE_NAMES
 from roikernels._core.backend import DeviceBoxes, RoiJob
 from roikernels._core.types import FLOAT32, UINT8
+from roikernels._cuda.boxes.normalise import MAX_PARTS, Boxes, normalise, plan_upright
+from roikernels._cuda.runtime.launching import TYPE_NAMES
 from roikernels._geometry.align import Align
 from roikernels._geometry.warps import Perspective, Rotated
 from roikernels._ops.operators import OPERATORS

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from roikernels._backends.cuda.backend import CudaBackend
+from roikernels._cuda.backend import CudaBackend
 from tests.cuda.seams import emulated
 from tests.cuda.traffic import traffic_of
 from tests.emulator import RUNTIME, on_device

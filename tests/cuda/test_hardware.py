@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from roikernels._backends.cuda.runtime import tuning
+from roikernels._cuda.runtime import tuning
 from tests.backends import BACKENDS, gpu_count
 from tests.cuda import stub_driver
 from tests.emulator import assuming

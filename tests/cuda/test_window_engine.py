@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import roikernels
-from roikernels._backends.cuda.window.axis import Ratio, ratio
-from roikernels._backends.cuda.window.engine import pool
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.types import FLOAT32
+from roikernels._cuda.window.axis import Ratio, ratio
+from roikernels._cuda.window.engine import pool
 from tests import reference
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.seams import emulated

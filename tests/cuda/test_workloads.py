@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from roikernels._backends.cuda.runtime.tuning import MULTIPROCESSORS
+from roikernels._cuda.runtime.tuning import MULTIPROCESSORS
 from tests.benchmarks.workloads import LAYOUTS, ROWS
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.workloads import launches_of_row

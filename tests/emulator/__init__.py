@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import numpy as np
 
-from roikernels._backends.cuda.runtime.launching import forget_plans
 from roikernels._core.device import DeviceArray
+from roikernels._cuda.runtime.launching import forget_plans
 from roikernels._ops.replay import forget_calls
 from tests.emulator.build import AVAILABLE, KernelError
 from tests.emulator.memory import holds_poison
@@ -45,7 +45,7 @@ def assuming(tuning):
             forget()
             patches.callback(forget)
         for folder, constants in tuning.items():
-            module = import_module(f"roikernels._backends.cuda.{folder}.tuning")
+            module = import_module(f"roikernels._cuda.{folder}.tuning")
             patches.enter_context(patch.multiple(module, **constants))
         yield
 

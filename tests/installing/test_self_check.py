@@ -37,7 +37,7 @@ def test_it_says_how_to_get_numba(monkeypatch, capsys):
 
 def test_it_notices_wrong_numbers(monkeypatch, capsys):
     pytest.importorskip("numba")
-    from roikernels._backends.cpu.numba.bin_max import engine as bin_max
+    from roikernels._numba import bin_max
 
     monkeypatch.setattr(bin_max, "backward", lambda grad, places, sums: sums.fill(0))
     assert self_check.main() == 1

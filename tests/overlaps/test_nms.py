@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from roikernels._backends.cpu.numpy import overlap as numpy_engine
+from roikernels._numpy import overlap as numpy_engine
 from tests.overlaps.boxes import UPRIGHT, assert_same, both_kinds, on_numpy, scores_of
 
 
@@ -183,7 +183,7 @@ def test_a_far_box_does_not_make_numpy_test_all_pairs(kind):
 @pytest.mark.slow
 @both_kinds
 def test_a_far_box_leaves_the_others_apart_on_numbas_curve(kind):
-    engine = pytest.importorskip("roikernels._backends.cpu.numba.overlap.engine")
+    engine = pytest.importorskip("roikernels._numba.overlap")
     _, given = with_a_far_box(kind)
     with rk.cpu_backend("numba"), patch.object(engine, "sweep", wraps=engine.sweep) as sweep:
         assert_same(kind.nms(*given), on_numpy(kind.nms, *given))

@@ -13,7 +13,8 @@ from torchvision import ops
 
 import roikernels
 import roikernels.torch as rkt
-from roikernels.torch import _overlaps, _portable, vision
+from roikernels.torch import _overlaps, vision
+from roikernels.torch._export import portable as _portable
 from tests.overlaps.boxes import ROTATED, UPRIGHT, both_kinds, scores_of
 from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import roikernels.torch as rkt
-from roikernels.torch import _memory, vision
+from roikernels.torch import vision
+from roikernels.torch._ops import memory as _memory
 from tests.backends import require_emulator
 from tests.emulator import RUNTIME, memory
 from tests.pytorch.cases import BY_NAME, for_cases, leaves, results_and_gradients, steps

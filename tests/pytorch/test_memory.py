@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from roikernels._core.types import FLOAT32
-from roikernels.torch import _memory
+from roikernels.torch._ops import memory as _memory
 from tests.pytorch.cases import with_fills
 
 LAYOUT = (2, 3, 4, 5), FLOAT32, (240, 4, 60, 12)

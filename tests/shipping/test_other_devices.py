@@ -10,7 +10,9 @@ import torch
 
 import roikernels
 import roikernels.torch as rkt
-from roikernels.torch import _kernels, _portable, vision
+from roikernels.torch import vision
+from roikernels.torch._export import portable as _portable
+from roikernels.torch._ops import kernels as _kernels
 from tests.operators.arrays import assert_close
 from tests.operators.examples import ROI_OPERATORS, VARIANTS, WINDOW_OPERATORS, example, for_each
 from tests.operators.test_random_windows import random_options, random_x

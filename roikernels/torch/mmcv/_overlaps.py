@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from roikernels.torch._export import overlaps as plain
 from roikernels.torch._overlaps import measure, suppress
-from roikernels.torch._plain import overlaps as plain
 from roikernels.torch.mmcv._results import fill, widened
 
 __all__ = ["bbox_overlaps", "box_iou_rotated", "nms", "nms_rotated"]

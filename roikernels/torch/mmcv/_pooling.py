@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from roikernels.torch._autograd import OPS
 from roikernels.torch._drop_in import pool
+from roikernels.torch._ops.autograd import OPS
 from roikernels.torch.mmcv._results import fill
 
 __all__ = [

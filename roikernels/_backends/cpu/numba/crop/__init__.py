@@ -1,1 +1,0 @@
-"""Crops of a picture, resized and normalised in one pass."""

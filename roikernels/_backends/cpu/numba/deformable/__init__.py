@@ -1,1 +1,0 @@
-"""Bins that learned offsets move."""

@@ -1,1 +1,0 @@
-"""Bins whose weights are a row's times a column's."""

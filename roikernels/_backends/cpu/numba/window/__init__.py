@@ -1,1 +1,0 @@
-"""Sliding and adaptive windows."""

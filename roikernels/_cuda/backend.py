@@ -1,0 +1,78 @@
+"""The CUDA back end: it chooses an engine, and the engine plans and launches kernels."""
+
+from collections.abc import Callable
+
+from roikernels._core.backend import RoiEngine, RoiJob
+from roikernels._core.device import DeviceArray, DType, Runtime, Shape
+from roikernels._core.geometry import Window
+from roikernels._cuda.bin_max.engine import BinMaxEngine
+from roikernels._cuda.copying import engine as copying
+from roikernels._cuda.overlap.engine import Overlap
+from roikernels._cuda.planes.engine import PlanesEngine
+from roikernels._cuda.points.engine import Points
+from roikernels._cuda.separable.engine import SeparableEngine
+from roikernels._cuda.warp.crop import Crop
+from roikernels._cuda.warp.engine import WarpEngine
+from roikernels._cuda.window.engine import pool
+
+_ENGINES: dict[str, Callable[[Runtime, RoiJob], RoiEngine[DeviceArray]]] = {
+    "separable": SeparableEngine,
+    "planes": PlanesEngine,
+    "deformable": PlanesEngine,
+    "warp": WarpEngine,
+    "bin_max": BinMaxEngine,
+}
+
+
+class CudaBackend:
+    """The `Backend` protocol on one runtime."""
+
+    __slots__ = ("runtime",)
+    reads_views = False
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
+        return self.runtime.empty(shape, dtype, strides)
+
+    def copy(self, source: DeviceArray, target: DeviceArray) -> None:
+        copying.copy(self.runtime, source, target)
+
+    def zero(self, target: DeviceArray) -> None:
+        copying.zero(self.runtime, target)
+
+    def box_test(self) -> None:
+        return None
+
+    def roi_engine(self, job: RoiJob) -> RoiEngine[DeviceArray]:
+        return _ENGINES[job.geometry.engine()](self.runtime, job)
+
+    def points(self) -> Points:
+        return Points(self.runtime)
+
+    def overlap(self) -> Overlap:
+        return Overlap(self.runtime)
+
+    def crop(self) -> Crop:
+        return Crop(self.runtime)
+
+    def window_forward(
+        self,
+        window: Window,
+        x: DeviceArray,
+        out: DeviceArray,
+        indices: DeviceArray | None,
+        channels_last: bool,
+    ) -> None:
+        pool(self.runtime, window, x, out, indices, channels_last, backward=False)
+
+    def window_backward(
+        self,
+        window: Window,
+        grad: DeviceArray,
+        indices: DeviceArray | None,
+        grad_x: DeviceArray,
+        channels_last: bool,
+    ) -> None:
+        pool(self.runtime, window, grad, grad_x, indices, channels_last, backward=True)

@@ -1,0 +1,67 @@
+"""How functions are compiled."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from llvmlite.binding import ffi
+from numba import njit
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import overload, register_jitable
+
+from roikernels._core import loading
+from roikernels._numba.cache import KernelCache, track
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Nothing is allocated, so reference counts, which are atomic, can go. There is no fast-math.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER = {**_OPTIONS, "no_cpython_wrapper": True}
+
+# A child must not inherit a lock that another thread holds while it compiles.
+loading.fork_locks += [global_compiler_lock, ffi.lib._lock]
+# Numba would import most of itself at the first call, where Ctrl-C could leave that half done.
+with global_compiler_lock:
+    cpu_target.target_context.refresh()
+
+# Numba gives a literal a type of its own, and so each named tuple that holds one. This hides it.
+plain = cast(Callable[[Any], int], np.int64)
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls, and cache it on disk."""
+    compiled = njit(nogil=True, **_OPTIONS)(track(function))
+    with suppress(RuntimeError):  # no folder is writable
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
+
+
+def inline(function: F) -> F:
+    """Compile a helper into each kernel that calls it."""
+    return cast(F, register_jitable(forceinline=True, **_INNER)(track(function)))
+
+
+def routine(function: F) -> F:
+    """Compile a helper that is too large to repeat. Pass it no literal."""
+    return cast(F, njit(**_INNER)(track(function)))
+
+
+def implements(generic: Callable[..., Any], kind: type) -> Callable[[F], F]:
+    """Make a function what `generic` does when its first argument is the named tuple `kind`.
+
+    A kernel that took the function as an argument could not be cached. The cache finds the
+    function by its tuple, so the two must be in one module.
+    """
+
+    def register(function: F) -> F:
+        assert function.__module__ == kind.__module__
+
+        def choose(*arguments: Any) -> F | None:
+            return function if getattr(arguments[0], "instance_class", None) is kind else None
+
+        overload(generic, strict=False, jit_options={"forceinline": True, **_INNER})(choose)
+        return track(function)
+
+    return register

@@ -1,0 +1,258 @@
+"""The three gradients of deformable attention, in one pass over the points.
+
+    grad_value[n, pixel, m] = Σ over the taps on that pixel of weight · grad[n, q, m]
+
+Those of a point's weight and location combine its taps' dots, grad[n, q, m] · value[n, pixel, m].
+The shapes are those of `_core/points.py`. A thread owns one head of one image, on a *band* of
+levels, and keeps that head's pixels and their sums dense. In the caller's arrays they are a power
+of two apart, so that they would share few sets of the cache, and share lines with other threads.
+"""
+
+from typing import Any, NamedTuple
+
+from roikernels._core.device import HostArray
+from roikernels._numba.jit import inline, kernel
+from roikernels._numba.points import taps
+from roikernels._numba.points.forward import channels_at
+from roikernels._numba.points.taps import LANES, Levels, locate
+from roikernels._numba.simd.memory import LINE, assign, get, load, prefetch, store
+from roikernels._numba.simd.vectors import (
+    Lanes,
+    Vector,
+    VectorType,
+    evens,
+    fma,
+    fold,
+    interleaved,
+    lane_numbers,
+    odds,
+    primitive,
+    where,
+    width,
+    zeros,
+)
+
+# One head's rows are too far apart for the hardware to prefetch.
+_AHEAD, _PIXELS_AHEAD = 4, 12
+_TERMS_PER_FLUSH = 255
+
+
+class Slabs(NamedTuple):
+    """A thread's scratch. A row is a pixel's channels. A vector can reach past each slab's last."""
+
+    grad: Any  # one row
+    value: Any  # a row for each pixel of the band, as are the next two
+    sums: Any
+    totals: Any  # where a long sum goes on, if `is_flushed`
+    dots: Any  # (4, LANES, LANES): for each tap and point, the terms of its dot
+    numbers: Any
+    pixels: HostArray
+    terms: HostArray  # uint8: the points whose first tap is this pixel, since its last flush
+    is_flushed: HostArray
+
+
+@primitive
+def _narrowed(vector: Any) -> Any:
+    """A vector's halves added until it has LANES."""
+    return VectorType(vector.dtype, LANES), lambda _, builder, a: fold(builder, a, LANES)
+
+
+@inline
+def _first(count: int, chosen: Vector, other: Vector, like: HostArray) -> Vector:
+    """`count` lanes of one vector, and then the other's. Only the narrowest passes a row's end."""
+    is_ragged = width(chosen) == LANES
+    return where(lane_numbers(chosen, like) < count, chosen, other) if is_ragged else chosen
+
+
+@inline
+def _prefetch_row(array: HostArray, at: int, row: int) -> None:
+    for channel in range(0, row + LINE - 1, LINE):
+        prefetch(array, at + channel)
+
+
+@inline
+def _copy_row(source: HostArray, at: int, row: int, slab: HostArray, to: int, zero: Vector) -> None:
+    for channel in range(0, row, width(zero)):
+        store(slab, to + channel, channels_at(source, at + channel, zero))
+
+
+@inline
+def _flush(slabs: Slabs, pixel: int, line: int, end: int, row: int, zero: Vector) -> None:
+    """Move the sums of the four pixels from `pixel` to their totals, but for the rounding error."""
+    for tap in range(4):
+        each = pixel + tap % 2 + tap // 2 * line
+        for at in range(each * row, (each + (each < end)) * row, width(zero)):
+            sums, stored = load(slabs.sums, at, zero), load(slabs.totals, at, zero)
+            earlier = stored if get(slabs.is_flushed, each) else zero
+            total, count = earlier + sums, (each + 1) * row - at
+            error = where(total * 0 == 0, sums - (total - earlier), zero)
+            store(slabs.totals, at, _first(count, total, stored, slabs.sums))
+            store(slabs.sums, at, _first(count, error, sums, slabs.sums))
+        if each < end:
+            assign(slabs.is_flushed, each, 1)
+
+
+@inline
+def _pair_sums(a: Vector, b: Vector) -> Vector:
+    return evens(a, b) + odds(a, b)
+
+
+@inline
+def _finish_dots(dots: HostArray, zero: Vector) -> None:
+    """Leave each tap's dots, a point in each lane, as its first vector."""
+    for tap in range(0, 4 * LANES * LANES, LANES * LANES):
+        a = _pair_sums(load(dots, tap, zero), load(dots, tap + LANES, zero))
+        b = _pair_sums(load(dots, tap + 2 * LANES, zero), load(dots, tap + 3 * LANES, zero))
+        c = _pair_sums(load(dots, tap + 4 * LANES, zero), load(dots, tap + 5 * LANES, zero))
+        d = _pair_sums(load(dots, tap + 6 * LANES, zero), load(dots, tap + 7 * LANES, zero))
+        store(dots, tap, _pair_sums(_pair_sums(a, b), _pair_sums(c, d)))
+
+
+@inline
+def _write_point_gradients(
+    slabs: Slabs,
+    grad_locations: HostArray,
+    grad_weights: HostArray,
+    at: int,
+    count: int,
+    zero: Vector,
+) -> None:
+    _finish_dots(slabs.dots, zero)
+    dots, numbers, tap = slabs.dots, slabs.numbers, LANES * LANES
+    a, b = load(dots, 0, zero), load(dots, tap, zero)
+    c, d = load(dots, 2 * tap, zero), load(dots, 3 * tap, zero)
+    left, right = load(numbers, taps.LEFT, zero), load(numbers, taps.RIGHT, zero)
+    top, bottom = load(numbers, taps.TOP, zero), load(numbers, taps.BOTTOM, zero)
+    upper, lower = a * left + b * right, c * left + d * right
+    if grad_weights.size:
+        store(grad_weights, at, upper * top + lower * bottom, count)
+    if grad_locations.size:
+        x = (b * top + d * bottom) * load(numbers, taps.HAS_RIGHT, zero)
+        x = x - (a * top + c * bottom) * load(numbers, taps.HAS_LEFT, zero)
+        y = lower * load(numbers, taps.HAS_BOTTOM, zero) - upper * load(numbers, taps.HAS_TOP, zero)
+        first, second = interleaved(x, y)
+        store(grad_locations, 2 * at, first, 2 * count)
+        if 2 * count > LANES:
+            store(grad_locations, 2 * at + LANES, second, 2 * count - LANES)
+
+
+@inline
+def _dot(slabs: Slabs, origin: int, row: int, lane: int, tap: int, zero: Vector) -> None:
+    at = (get(slabs.pixels, tap * LANES + lane) - origin) * row
+    terms = load(slabs.value, at, zero) * load(slabs.grad, 0, zero)
+    terms, channel = _first(row, terms, zero, slabs.sums), width(zero)
+    while channel < row:
+        more = fma(load(slabs.value, at + channel, zero), load(slabs.grad, channel, zero), terms)
+        terms, channel = _first(row - channel, more, terms, slabs.sums), channel + width(zero)
+    store(slabs.dots, (tap * LANES + lane) * LANES, _narrowed(terms))
+
+
+@inline
+def _add(slabs: Slabs, origin: int, row: int, channel: int, entry: int, grad: Vector) -> None:
+    at = (get(slabs.pixels, entry) - origin) * row + channel
+    earlier = load(slabs.sums, at, grad)
+    sums = fma(grad, get(slabs.numbers, entry), earlier)
+    store(slabs.sums, at, _first(row - channel, sums, earlier, slabs.sums))
+
+
+@kernel
+def spread_heads(
+    first: int,
+    stop: int,
+    grad: HostArray,
+    value: HostArray,
+    locations: HostArray,
+    weights: HostArray,
+    grad_value: HostArray,
+    grad_locations: HostArray,
+    grad_weights: HostArray,
+    bands: HostArray,
+    shape: tuple[int, int, int, int, int],
+    levels: Levels,
+    point_lanes: Lanes,
+    lanes: Lanes,
+    slabs: Slabs,
+) -> None:
+    """An array that is not wanted is empty."""
+    image_pixels, heads, channels, queries, points = shape
+    zero, no_points, row = zeros(lanes), zeros(point_lanes), channels
+    for item in range(first, stop):
+        band, head, image = (
+            item % len(bands),
+            item // len(bands) % heads,
+            item // len(bands) // heads,
+        )
+        first_point, origin = get(bands, 4 * band), get(bands, 4 * band + 1)
+        end_point, pixels = get(bands, 4 * band + 2), get(bands, 4 * band + 3) - origin
+        head_at, step = (
+            ((image * image_pixels + origin) * heads + head) * channels,
+            heads * channels,
+        )
+        for pixel in range(pixels if value.size else 0):
+            _prefetch_row(value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
+            _copy_row(value, head_at + pixel * step, channels, slabs.value, pixel * row, zero)
+        for pixel in range(pixels if grad_value.size else 0):
+            assign(slabs.terms, pixel, 0)
+            assign(slabs.is_flushed, pixel, 0)
+            for at in range(pixel * row, (pixel + 1) * row, width(zero)):
+                store(slabs.sums, at, zero)
+
+        for query in range(image * queries, (image + 1) * queries):
+            own = query * heads + head
+            _prefetch_row(grad, own * channels + _AHEAD * step, row)
+            _copy_row(grad, own * channels, channels, slabs.grad, 0, zero)
+            for point in range(first_point, end_point, LANES):
+                sample, count = own * points + point, min(end_point - point, LANES)
+                later = sample + _AHEAD * heads * points
+                prefetch(locations, 2 * later)
+                prefetch(weights, later)
+                locate(
+                    locations,
+                    weights,
+                    sample,
+                    levels,
+                    point,
+                    slabs.pixels,
+                    slabs.numbers,
+                    0,
+                    no_points,
+                    True,
+                )
+                for lane in range(count):
+                    pixel = get(slabs.pixels, lane)
+                    if pixel < 0:
+                        for tap in range(4):
+                            store(slabs.dots, (tap * LANES + lane) * LANES, no_points)
+                        continue
+                    if value.size:
+                        _dot(slabs, origin, row, lane, 0, zero)
+                        _dot(slabs, origin, row, lane, 1, zero)
+                        _dot(slabs, origin, row, lane, 2, zero)
+                        _dot(slabs, origin, row, lane, 3, zero)
+                    if not grad_value.size:
+                        continue
+                    for channel in range(0, row, width(zero)):
+                        upstream = load(slabs.grad, channel, zero)
+                        _add(slabs, origin, row, channel, lane, upstream)
+                        _add(slabs, origin, row, channel, lane + LANES, upstream)
+                        _add(slabs, origin, row, channel, lane + 2 * LANES, upstream)
+                        _add(slabs, origin, row, channel, lane + 3 * LANES, upstream)
+                    terms = get(slabs.terms, pixel - origin)
+                    assign(slabs.terms, pixel - origin, terms + 1)
+                    if terms == _TERMS_PER_FLUSH:
+                        line = int(get(levels.width, point + lane))
+                        end = get(levels.start, point + lane) - origin
+                        end += line * int(get(levels.height, point + lane))
+                        _flush(slabs, pixel - origin, line, end, row, zero)
+                if value.size:
+                    _write_point_gradients(
+                        slabs, grad_locations, grad_weights, sample, count, no_points
+                    )
+
+        for pixel in range(pixels if grad_value.size else 0):
+            _prefetch_row(grad_value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
+            for channel in range(0, channels, width(zero)):
+                sums = load(slabs.sums, pixel * row + channel, zero)
+                if get(slabs.is_flushed, pixel):
+                    sums += load(slabs.totals, pixel * row + channel, zero)
+                store(grad_value, head_at + pixel * step + channel, sums, channels - channel)

@@ -1,0 +1,111 @@
+"""From a query's points in one head to their taps, with the lanes across the points.
+
+A tap off its level has the weight 0, and the pixel of its neighbour on the level.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from roikernels._core.device import DType, HostArray
+from roikernels._core.geometry import Size
+from roikernels._numba.jit import inline
+from roikernels._numba.simd.memory import fetch, load, store
+from roikernels._numba.simd.vectors import (
+    Vector,
+    cast,
+    evens,
+    floor,
+    lane_numbers,
+    odds,
+    where,
+    width,
+)
+
+LANES = 8
+# A group of LANES points has this many vectors of pixels, and of numbers. Those begin with the four
+# taps' pixels and weights, row by row. A point with no tap on its level has the first pixel -1.
+PIXELS, NUMBERS = 4 * LANES, 12 * LANES
+# The bilinear factors, 0 for a row or column off the level; and whether each is on it, times the
+# point's weight and the level's side.
+LEFT, RIGHT, TOP, BOTTOM = (n * LANES for n in range(4, 8))
+HAS_LEFT, HAS_RIGHT, HAS_TOP, HAS_BOTTOM = (n * LANES for n in range(8, 12))
+
+
+class Levels(NamedTuple):
+    """The level of each point, padded by a vector."""
+
+    height: HostArray
+    width: HostArray
+    start: HostArray  # int32: its first pixel
+
+
+@lru_cache(maxsize=16)
+def levels_of(shapes: tuple[Size, ...], points: tuple[int, ...], real: DType) -> Levels:
+    heights, widths = np.array([*shapes, (1, 1)]).T
+    areas, counts = heights * widths, (*points, LANES)
+    columns = heights.astype(real), widths.astype(real), (areas.cumsum() - areas).astype(np.int32)
+    return Levels(*[column.repeat(counts) for column in columns])
+
+
+@inline
+def _axis(location: Vector, side: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+    """The lower pixel, both weights, and whether each pixel is on the level."""
+    position = location * side - 0.5
+    position = where((position < -2) | (position > side), -2, position)  # which keeps a NaN
+    low = floor(position)
+    has_low, has_high = (low >= 0) & (low < side), (low >= -1) & (low < side - 1)
+    fraction = position - low
+    nothing = fraction * 0
+    weights = where(has_low, 1 - fraction, nothing), where(has_high, fraction, nothing)
+    return where(low >= 0, low, 0), weights[0], weights[1], has_low, has_high
+
+
+@inline
+def locate(
+    locations: HostArray,
+    weights: HostArray,
+    sample: int,
+    levels: Levels,
+    point: int,
+    pixels: HostArray,
+    numbers: HostArray,
+    group: int,
+    zero: Vector,
+    with_derivatives: bool,
+) -> None:
+    """Fill in `group` from the samples that start at `sample`, and are a head's from `point`."""
+    first = fetch(locations, 2 * sample, 1, zero)
+    second = fetch(locations, 2 * sample + width(zero), 1, zero)
+    weight, whole = fetch(weights, sample, 1, zero), lane_numbers(zero, np.int32)
+    columns, rows = load(levels.width, point, zero), load(levels.height, point, zero)
+    x, left, right, has_left, has_right = _axis(evens(first, second), columns)
+    y, top, bottom, has_top, has_bottom = _axis(odds(first, second), rows)
+
+    line = cast(columns, whole)
+    pixel = load(levels.start, point, whole) + cast(y, whole) * line + cast(x, whole)
+    across = where(has_left & has_right, cast(1, whole), 0)
+    below = pixel + where(has_top & has_bottom, line, 0)
+    at = group * PIXELS
+    store(pixels, at, where((has_left | has_right) & (has_top | has_bottom), pixel, -1))
+    store(pixels, at + LANES, pixel + across)
+    store(pixels, at + 2 * LANES, below)
+    store(pixels, at + 3 * LANES, below + across)
+
+    at, upper, lower = group * NUMBERS, weight * top, weight * bottom
+    store(numbers, at, upper * left)
+    store(numbers, at + LANES, upper * right)
+    store(numbers, at + 2 * LANES, lower * left)
+    store(numbers, at + 3 * LANES, lower * right)
+    if with_derivatives:
+        store(numbers, at + LEFT, left)
+        store(numbers, at + RIGHT, right)
+        store(numbers, at + TOP, top)
+        store(numbers, at + BOTTOM, bottom)
+        weight = weight + (right + bottom) * 0  # a NaN location spoils both of its gradients
+        along_x, along_y = weight * columns, weight * rows
+        store(numbers, at + HAS_LEFT, where(has_left, along_x, along_x * 0))
+        store(numbers, at + HAS_RIGHT, where(has_right, along_x, along_x * 0))
+        store(numbers, at + HAS_TOP, where(has_top, along_y, along_y * 0))
+        store(numbers, at + HAS_BOTTOM, where(has_bottom, along_y, along_y * 0))

@@ -1,0 +1,267 @@
+"""out[o] = the maximum of x over the cells of window o, or their sum over its divisor.
+
+`x` is (volumes, D, H, W, channels) and `out` (volumes, OD, OH, OW, channels), where channels-first
+arrays have one channel. A thread owns some rows of `out`. The lanes run across channels, across
+outputs, or along one window. These kernels find indices, and take the windows that lines.py leaves.
+
+Each is compiled apart for a mean (`counts` given), a maximum, and a maximum with `indices`. `empty`
+changes no result, and `index_lanes` has the integer type of an argmax. A kernel that takes cells
+out of order sets `saw_negative_zero` if that may have decided a tie.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from roikernels._core.device import HostArray
+from roikernels._core.types import LONG_SUM
+from roikernels._numba.jit import inline, kernel
+from roikernels._numba.simd.maxima import beats, greatest, report, watch
+from roikernels._numba.simd.memory import assign, fetch, get, load, prefetch, store
+from roikernels._numba.simd.vectors import (
+    Lanes,
+    Vector,
+    cast,
+    evens,
+    filled,
+    lane_numbers,
+    odds,
+    total,
+    unroll_loops,
+    where,
+    width,
+    zeros,
+)
+from roikernels._numba.window.rows import (
+    Axes,
+    PerAxis,
+    Rows,
+    Strides,
+    combine,
+    item_of,
+    taps_on_input,
+    volume_start,
+)
+
+Counts = PerAxis | None
+_AHEAD = 512  # elements that a long read prefetches
+
+
+@inline
+def _absorb(
+    best: Vector,
+    argmax: Vector,
+    value: Vector,
+    cell: Any,
+    counts: Counts,
+    indices: HostArray | None,
+) -> tuple[Vector, Vector]:
+    if indices is None:
+        return combine(best, value, counts), argmax
+    wins = beats(value, best)
+    return where(wins, value, best), where(wins, cell, argmax)
+
+
+@kernel
+def across_channels(
+    first: int,
+    stop: int,
+    plan: Rows,
+    axes: Axes,
+    counts: Counts,
+    empty: Lanes,
+    index_lanes: Lanes,
+    x: HostArray,
+    out: HostArray,
+    indices: HostArray | None,
+) -> None:
+    unroll_loops()
+    deep, tall, wide = axes
+    nothing, channels = cast(empty[0], zeros(empty)), plan.channels
+    for item in range(first, stop):
+        volume, od, top, bottom, left, right, end = item_of(plan, item)
+        base = volume * deep.length * tall.length * wide.length * channels
+        d0, slices = taps_on_input(deep, od)
+        for oh in range(top, bottom):
+            h0, rows = taps_on_input(tall, oh)
+            for ow in range(left, right):
+                w0, columns = taps_on_input(wide, ow)
+                corner = (d0 * tall.length + h0) * wide.length + w0
+                to = (((volume * plan.depth + od) * plan.height + oh) * plan.width + ow) * channels
+                for c in range(0, channels, len(empty)):
+                    best, argmax = nothing, cast(corner, zeros(index_lanes))
+                    for d in range(slices):
+                        for h in range(rows):
+                            down = d * deep.dilation * tall.length + h * tall.dilation
+                            cell = corner + down * wide.length
+                            for _ in range(columns):
+                                value = fetch(x, base + cell * channels + c, 1, nothing)
+                                best, argmax = _absorb(best, argmax, value, cell, counts, indices)
+                                cell += wide.dilation
+                    if counts is not None:
+                        best = best / (get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow))
+                    store(out, to + c, best, end - to - c)
+                    if indices is not None:
+                        store(indices, to + c, argmax, end - to - c)
+
+
+@kernel
+def across_outputs(
+    first: int,
+    stop: int,
+    plan: Rows,
+    axes: Axes,
+    empty: Lanes,
+    index_lanes: Lanes,
+    kernel_size: Lanes,
+    stride: Lanes,
+    x: HostArray,
+    out: HostArray,
+    indices: HostArray,
+) -> None:
+    """`kernel_size` and `stride` are as long as those sizes on a row, or empty if uncommon."""
+    unroll_loops()
+    deep, tall, wide = axes
+    nothing, lanes, step = cast(empty[0], zeros(empty)), len(empty), len(stride) or wide.stride
+    spacing = lane_numbers(nothing, index_lanes) * step
+    for item in range(first, stop):
+        volume, od, top, bottom, left, right, end = item_of(plan, item)
+        base = volume * deep.length * tall.length * wide.length
+        d0, slices = taps_on_input(deep, od)
+        for oh in range(top, bottom):
+            h0, rows = taps_on_input(tall, oh)
+            corner = (d0 * tall.length + h0) * wide.length
+            for ow in range(left, right, lanes):
+                w0, low, high = ow * step - wide.before, 0, len(kernel_size)
+                if not len(kernel_size):  # only the taps that some lane has on the input
+                    low = max(-((w0 + (lanes - 1) * step) // wide.dilation), 0)
+                    high = min((wide.length - 1 - w0) // wide.dilation + 1, wide.kernel)
+                best, argmax = nothing, cast(-1, spacing)
+                for d in range(slices):
+                    for h in range(rows):
+                        down = d * deep.dilation * tall.length + h * tall.dilation
+                        row = corner + down * wide.length
+                        for tap in range(low, high):
+                            column = w0 + tap * wide.dilation
+                            at = base + row + column
+                            if len(stride) == 2:
+                                value = evens(fetch(x, at, 1, best), fetch(x, at + lanes, 1, best))
+                            else:
+                                value = fetch(x, at, step, best)
+                            columns = spacing + column
+                            is_real = (columns >= 0) & (columns < wide.length)
+                            value = where(is_real, value, nothing)
+                            # A window of only `nothing` needs an argmax too.
+                            argmax = where(is_real & (argmax < 0), columns + row, argmax)
+                            best, argmax = _absorb(
+                                best, argmax, value, columns + row, None, indices
+                            )
+                to = ((volume * plan.depth + od) * plan.height + oh) * plan.width + ow
+                store(out, to, best, end - to)
+                store(indices, to, argmax, end - to)
+
+
+@kernel
+def whole_volumes(
+    first: int,
+    stop: int,
+    strides: Strides,
+    rows: int,
+    columns: int,
+    counts: Counts,
+    empty: float,
+    x: HostArray,
+    out: HostArray,
+    saw_negative_zero: HostArray | None,
+) -> None:
+    """Global pooling of planes, without indices. A long row is summed in pieces."""
+    nothing = seen = filled(empty)
+    lanes = width(nothing)
+    whole = (columns - 1) // lanes * lanes
+    is_real = lane_numbers(nothing, np.int32) < columns - whole
+    for volume in range(first, stop):
+        start, best = volume_start(strides, volume), nothing
+        for _ in range(rows):
+            last = where(is_real, fetch(x, start + whole, 1, nothing), nothing)
+            seen = watch(seen, last)
+            at = start
+            while at < start + whole:
+                piece, end = nothing, min(at + LONG_SUM * lanes, start + whole)
+                while at < end:
+                    prefetch(x, at + _AHEAD)
+                    value, at = load(x, at, nothing), at + lanes
+                    piece, seen = combine(piece, value, counts), watch(seen, value)
+                last = combine(last, piece, counts)
+            best, start = combine(best, last, counts), start + strides.row
+        if counts is None:
+            assign(out, volume, greatest(best))
+        else:
+            assign(out, volume, total(best) / get(counts[2], 0))
+    report(seen, saw_negative_zero)
+
+
+@kernel
+def along_window(
+    first: int,
+    stop: int,
+    plan: Rows,
+    axes: Axes,
+    counts: Counts,
+    empty: Lanes,
+    index_lanes: Lanes,
+    x: HostArray,
+    out: HostArray,
+    indices: HostArray | None,
+    saw_negative_zero: HostArray | None,
+) -> None:
+    deep, tall, wide = axes
+    nothing, lanes = cast(empty[0], zeros(empty)), len(empty)
+    numbers = lane_numbers(nothing, index_lanes)
+    spacing, seen = numbers * wide.dilation, nothing
+    for item in range(first, stop):
+        volume, od, top, bottom, left, right, _ = item_of(plan, item)
+        base = volume * deep.length * tall.length * wide.length
+        d0, slices = taps_on_input(deep, od)
+        for oh in range(top, bottom):
+            h0, rows = taps_on_input(tall, oh)
+            for ow in range(left, right):
+                w0, columns = taps_on_input(wide, ow)
+                corner = (d0 * tall.length + h0) * wide.length + w0
+                best, argmax = nothing, cast(corner, numbers)
+                for d in range(slices):
+                    for h in range(rows):
+                        down = d * deep.dilation * tall.length + h * tall.dilation
+                        cell = corner + down * wide.length
+                        for done in range(0, columns, lanes):
+                            value = fetch(x, base + cell, wide.dilation, nothing)
+                            if columns - done < lanes:
+                                value = where(numbers < columns - done, value, nothing)
+                            best, argmax = _absorb(
+                                best, argmax, value, spacing + cell, counts, indices
+                            )
+                            cell += lanes * wide.dilation
+                seen = watch(seen, best)
+                best, argmax = _merge_lanes(best, argmax, counts, indices)
+                if counts is not None:
+                    best = best / (get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow))
+                to = ((volume * plan.depth + od) * plan.height + oh) * plan.width + ow
+                store(out, to, best, 1)
+                if indices is not None:
+                    store(indices, to, argmax, 1)
+    report(seen, saw_negative_zero)
+
+
+@inline
+def _merge_lanes(
+    best: Vector, argmax: Vector, counts: Counts, indices: HostArray | None
+) -> tuple[Vector, Vector]:
+    """Reduce eight lanes into the first, in pairs, the earlier cell first."""
+    for _ in range(3):
+        a, b = evens(best, best), odds(best, best)
+        at_a, at_b = evens(argmax, argmax), odds(argmax, argmax)
+        if indices is not None:
+            swap = at_b < at_a
+            a, b = where(swap, b, a), where(swap, a, b)
+            at_a, at_b = where(swap, at_b, at_a), where(swap, at_a, at_b)
+        best, argmax = _absorb(a, at_a, b, at_b, counts, indices)
+    return best, argmax

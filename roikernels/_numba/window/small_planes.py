@@ -1,0 +1,38 @@
+"""Windows on many small planes, which leave most lanes idle unless the channels go last."""
+
+import math
+
+from roikernels._core.backend import WindowStep
+from roikernels._core.device import HostArray, Shape
+from roikernels._core.geometry import Window
+from roikernels._geometry.windows import is_whole
+from roikernels._numba.copying import copy, empty_in_order, in_order
+
+_SMALL_PLANE, _SHORT_ROW = 64, 8  # cells. A plane of short rows may be that many times larger
+_LEAST_PLANES = 512  # that repay the copies' fixed cost
+_LEAST_CHANNELS = 16  # with fewer, all images are taken as one
+_PIECE_ELEMENTS, _MOST_PIECES = 2**20, 8  # so that the copies stay within the scratch limit
+
+
+def suit(window: Window, shape: Shape) -> bool:
+    most = _SMALL_PLANE * (_SHORT_ROW if shape[-1] <= _SHORT_ROW else 1)
+    are_many_small = math.prod(shape[2:]) <= most and shape[0] * shape[1] >= _LEAST_PLANES
+    return are_many_small and not all(map(is_whole, window.axes))
+
+
+def transposed(
+    step: WindowStep, source: HostArray, target: HostArray, indices: HostArray | None
+) -> None:
+    """Take a channels-last `step` on channels-first arrays, of which it writes the last two."""
+    arrays = [source, target] if indices is None else [source, target, indices]
+    if source.shape[1] < _LEAST_CHANNELS:
+        arrays = [array.reshape(1, -1, *array.shape[2:]) for array in arrays]
+    count = min(max(source.size, target.size) // _PIECE_ELEMENTS + 1, _MOST_PIECES)
+    axis = int(len(arrays[0]) < count)
+    ends = [arrays[0].shape[axis] * n // count for n in range(count + 1)]
+    for piece in map(slice, ends, ends[1:]):
+        read, *written = (array[:, piece] if axis else array[piece] for array in arrays)
+        lent = [empty_in_order(array.shape, array.dtype, True) for array in written]
+        step(in_order(read, True), lent[0], None if indices is None else lent[1])
+        for pair in zip(lent, written, strict=True):
+            copy(*pair)

@@ -1,0 +1,126 @@
+"""Crops, some rows at a time. Samples have the axes (C, rows, Sy, Sx, columns)."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from roikernels._core.crop import Cropping
+from roikernels._core.device import HostArray
+from roikernels._core.layout import byte_range
+from roikernels._core.types import BOOL, UINT8, is_floating, quietly
+from roikernels._geometry.crops import frames_of
+from roikernels._numpy.indexing import pieces
+
+crop_unchecked = None
+_LIVE_ARRAYS = 3  # beside the channels, so that a piece stays in the cache
+
+
+class _Axis(NamedTuple):
+    """The first of two pixels on the picture, their weights, and any that is left for `fill`."""
+
+    first: HostArray
+    weights: tuple[HostArray, HostArray]
+    off: HostArray | None
+
+
+def _axis(position: HostArray, side: int, cropping: Cropping) -> _Axis:
+    if position.min() >= 0 and position.max() < side - 1:
+        first = np.floor(position)
+        share = np.subtract(position, first, out=position).astype(cropping.real)
+        return _Axis(first, (1 - share, share), None)
+    reach, last = int(not cropping.replicate), int(side > 1)
+    position = np.fmin(np.fmax(position, -reach), side - 1 + reach)
+    first = np.clip(np.floor(position), 0, side - 1 - last)
+    share = (position - first).astype(cropping.real)
+    weights = np.maximum(1 - abs(share), 0), np.maximum(np.minimum(share, 2 - share), 0) * last
+    return _Axis(first, weights, np.maximum(np.maximum(-share, share - last), 0))
+
+
+class _Sampler:
+    """Reads a picture with any strides as flat memory, where `take` is quick."""
+
+    def __init__(self, cropping: Cropping, picture: HostArray) -> None:
+        self.cropping, self.sides, size = cropping, picture.shape[1:3], picture.itemsize
+        pairs = zip(picture.shape, picture.strides, strict=True)
+        self.steps = steps = [stride // size * (n > 1) for n, stride in pairs]
+        start, end = byte_range(picture.shape, picture.strides, size)
+        rising = picture[tuple([slice(None, None, -1 if step < 0 else 1) for step in steps])]
+        self.memory = as_strided(rising, ((end - start) // size,), (size,))
+        self.planes = np.array(cropping.channels) * steps[3] - start // size
+        norms = np.array([cropping.fill, cropping.mean, cropping.gain], cropping.real)
+        self.fill, self.mean, self.gain = norms[..., None, None]
+
+    def means(self, matrix: HostArray, image: HostArray, u: HostArray, v: HostArray) -> HostArray:
+        """(C, rows, columns), for `u` (Sx, columns) and `v` (rows, Sy)."""
+        terms, v = matrix.transpose(1, 2, 0)[..., None, None, None], v[..., None, None]
+        # An upright box keeps its axes apart, so that each is located once.
+        x, y, depth = (
+            (along * u if along.any() else 0) + ((down * v if down.any() else 0) + origin)
+            for along, down, origin in terms
+        )
+        if terms[2, :2].any():
+            x, y = x / depth, y / depth
+        down, across = (
+            _axis(y, self.sides[0], self.cropping),
+            _axis(x, self.sides[1], self.cropping),
+        )
+        per_image, per_row, per_pixel, _ = self.steps
+        lowest = min(per_row, 0) + min(per_pixel, 0)
+        rows = down.first * per_row + (image[:, None, None, None] * per_image + lowest)
+        corner = (rows + across.first * per_pixel).astype(np.int64)
+        addresses = corner + self.planes[:, None, None, None, None]
+        sums: Any = None
+        for row, column in product(range(2), repeat=2):
+            memory = self.memory[row * per_row + column * per_pixel - lowest :]
+            taps = memory.take(addresses, mode="clip")  # the quickest mode, though none is clipped
+            weight = down.weights[row] * across.weights[column]
+            taps = (taps.view(UINT8) != 0 if taps.dtype == BOOL else taps).astype(weight.dtype)
+            if is_floating(self.memory.dtype) and not weight.all():
+                np.copyto(taps, 0, where=weight == 0)  # which keeps a NaN out
+            taps *= weight
+            sums = taps if sums is None else np.add(sums, taps, out=sums)
+        if (down.off is not None or across.off is not None) and self.fill.any():
+            above, beside = (0 if axis.off is None else axis.off for axis in (down, across))
+            sums += (beside * (1 - above) + above) * self.fill[..., None, None]
+        means: HostArray = (
+            sums.mean(axis=(2, 3)) if sums[0, 0, ..., 0].size > 1 else sums[:, :, 0, 0]
+        )
+        return means
+
+    def finished(self, means: HostArray) -> HostArray:
+        means -= self.mean
+        means *= self.gain
+        return np.fmin(np.fmax(means, 0), 255) + 0.5 if self.cropping.dtype == UINT8 else means
+
+
+def _offsets(samples: int) -> HostArray:
+    return (np.arange(samples) + 0.5) / samples - 0.5
+
+
+@quietly
+def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
+    out, matrix, widths = results
+    frames = frames_of(cropping, regions.coordinates)
+    matrix[...], widths[...] = frames.matrix, frames.width
+    if not out.size:
+        return
+    out = out if cropping.channels_first else out.transpose(0, 3, 1, 2)
+    sampler, (height, width) = _Sampler(cropping, picture), cropping.size
+    keys = frames.samples @ [1 << 8, 1] * (widths > 0)
+    out[widths == 0] = 0
+    for key in np.unique(keys[keys > 0]):
+        alike = np.flatnonzero(keys == key)
+        tall, wide = frames.samples[alike[0]].tolist()
+        each = tall * wide * (out.shape[1] + _LIVE_ARRAYS)
+        for some, part in product(pieces(len(alike) * height, width * each), pieces(width, each)):
+            number, row = np.divmod(np.arange(some.start, some.stop), height)
+            k = alike[number]
+            columns = np.arange(part.start, max(min(part.stop, widths[k].max()), part.start + 1))
+            u, v = columns + _offsets(wide)[:, None], row[:, None] + _offsets(tall)
+            values = sampler.finished(sampler.means(frames.matrix[k], regions.image[k], u, v))
+            if cropping.keep_aspect:
+                values = np.where(columns < widths[k, None], values, 0)
+                out[k, :, row, columns[-1] + 1 : part.stop] = 0
+            out[k, :, row, part.start : columns[-1] + 1] = values.transpose(1, 0, 2)

@@ -1,0 +1,84 @@
+"""Overlaps in PyTorch's own ops, and upright suppression in ONNX's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roikernels._geometry.overlaps import rotated_overlap, upright_overlap
+from roikernels.torch._ops.library import is_jit_tracing
+
+
+def _records(boxes: Tensor, clockwise: bool | None) -> list[Tensor]:
+    if clockwise is None:
+        return list(boxes.unbind(-1))
+    x, y, width, height, angle = boxes.unbind(-1)
+    angle = angle if clockwise else -angle
+    return [x, y, width.clip(0) * 0.5, height.clip(0) * 0.5, angle.cos(), angle.sin()]
+
+
+def overlaps(
+    boxes: Tensor, others: Tensor, paired: bool, over_first: bool, clockwise: bool | None
+) -> Tensor:
+    """Of boxes in one floating type, with any leading axes. Autograd can follow it."""
+    if not paired:
+        boxes, others = boxes[..., None, :], others[..., None, :, :]
+    overlap = upright_overlap if clockwise is None else rotated_overlap
+    result = overlap(torch, _records(boxes, clockwise), _records(others, clockwise), over_first)
+    return torch.where(boxes.isfinite().all(-1) & others.isfinite().all(-1), result, torch.nan)
+
+
+class _TracedNode(torch.autograd.Function):
+    """For `dynamo=False`, which also runs the model."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, boxes: Tensor, scores: Tensor, most: Tensor, threshold: Tensor, _: Any
+    ) -> Any:
+        groups = scores[0].argmax(0) if scores.numel() else None
+        given = boxes[0], scores[0].sum(0), groups, float(threshold), None, None, False
+        return torch.ops.roikernels.nms_forward(*given)[:, None].repeat(1, 3)
+
+    @staticmethod
+    def symbolic(graph: Any, *inputs: Any) -> Any:
+        kind = inputs[2].type().with_sizes([None, 3])
+        return graph.op("NonMaxSuppression", *inputs).setType(kind)
+
+
+def _selected(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    """The boxes that ONNX's operator keeps, of those with a score of 1 or more in each class."""
+    limits = [torch.tensor([n], device=boxes.device) for n in (2**31 - 1, threshold, 0.5)]
+    inputs = boxes[None], scores[None], *limits
+    if is_jit_tracing():
+        rows: Tensor = _TracedNode.apply(*inputs)
+    else:
+        shape = scores.sum(0).nonzero().shape[0], 3  # only to name a size that is not yet known
+        rows = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=shape)
+    return rows[:, 2]
+
+
+def onnx_suppression(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, size: Any
+) -> Tensor:
+    """The operator gets the boxes in order, and each group as a class.
+
+    So ties need no rule of the runtime's, and groups no shift that would round the coordinates.
+    """
+    is_sound = boxes.float().isfinite().all(1) & (scores == scores)
+    sound = is_sound.nonzero()[:, 0]
+    scores = (scores if scores.dtype == torch.float32 else scores.double())[sound]
+    order = sound[scores.sort(descending=True)[1]]
+    boxes = boxes.float()[order]
+    boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)  # or it flips
+    ranks = torch.ones_like(order).cumsum(0)
+    falling = (order.shape[0] + 1 - ranks).float()[None]
+    if groups is not None:
+        groups = groups.long()[order]
+        labels = groups.sort()[0]
+        is_first = (labels != torch.cat([labels[:1], labels[:-1]])) | (ranks == 1)
+        falling = falling * (labels[is_first.nonzero()] == groups)
+    selected = _selected(boxes, falling, threshold)
+    kept = order[torch.zeros_like(order).scatter(0, selected, selected + 1).nonzero()[:, 0]]
+    if size is None:
+        return kept
+    return torch.cat([kept, kept.new_full((size,), -1)])[torch.arange(size, device=kept.device)]

@@ -1,0 +1,145 @@
+"""When a call takes its composition in place of our kernels."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roikernels._inputs.box_forms import Regions
+from roikernels._ops import window_call
+from roikernels._ops.outlines import OUTLINES
+from roikernels._ops.roi_call import RoiCall
+from roikernels.torch._export.compose import compose, geometry_of
+from roikernels.torch._ops import shapes as _shapes
+from roikernels.torch._ops.autograd import OPS, refuse_gradient
+from roikernels.torch._ops.library import Op, is_jit_tracing, is_transformed
+from roikernels.torch._ops.memory import numpy_type, view
+from roikernels.torch._ops.pooling_op import PoolingOp
+
+# ROCm's devices are called "cuda" too.
+_SERVED = {"cpu", "meta"} if torch.version.hip else {"cpu", "meta", "cuda"}
+# Each forward op's composition, which takes its arguments and `for_onnx`, and what stands in for it
+# on a device that is not served.
+_STAND_INS: dict[Op, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+_UNKNOWN_SIZE = 2  # stands in for one that depends on the data
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Return a table that rewrites our forward ops in PyTorch's own.
+
+    A program that has been through it needs no Python, so AOTInductor can package it.
+
+    Returns
+    -------
+    dict
+        For `torch.export.ExportedProgram.run_decompositions`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> inputs = torch.rand(1, 4, 8, 8), torch.tensor([[1.0, 1, 6, 5]])
+    >>> program = torch.export.export(rkt.PrRoIPool(2), inputs)
+    >>> "roikernels" in program.run_decompositions(rkt.decompositions()).graph_module.code
+    False
+    """
+    return {overload: pair[0] for op, pair in _STAND_INS.items() for overload in op.overloads}
+
+
+def register(op: Op, composed: Callable[..., Any], elsewhere: Callable[..., Any]) -> None:
+    """Compiled, exported and scripted programs call the op itself, so that takes the detour too."""
+    _STAND_INS[op] = composed, elsewhere
+    op.detour = lambda arguments: None if is_served(arguments) else elsewhere(*arguments)
+
+
+def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
+    """What takes the op's arguments, for features like `x`."""
+    if is_compiling:
+        from roikernels.torch._export.exporting import is_in_onnx_export
+    is_traced = is_compiling or is_jit_tracing()
+    if is_traced and (is_in_onnx_export if is_compiling else torch.onnx.is_in_onnx_export)():
+        return partial(_STAND_INS[op][0], for_onnx=True)
+    if is_traced:
+        overload: Callable[..., Any] = op.overload
+        return overload
+    return op.record if x.device.type in _SERVED else _STAND_INS[op][1]
+
+
+def example_size(size: Any) -> int:
+    """The value that a size has in the example that is being traced, without fixing it to that."""
+    if isinstance(size, torch.SymInt):
+        return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+    return int(size)
+
+
+def outline(value: Any, name: str, has_values: bool = False) -> Any:
+    """With `has_values`, regions in host memory keep them, to be checked."""
+    if isinstance(value, (list, tuple)):
+        return [outline(part, name, has_values) for part in value]
+    if value is None or (has_values and value.is_cpu and name not in ("x", "offsets")):
+        return None if value is None else view(value, name)
+    return OUTLINES.array(tuple(map(example_size, value.shape)), numpy_type(value.dtype, name))
+
+
+def quiet_tracer() -> AbstractContextManager[Any]:
+    """For reading sizes only to check them, which the tracer would warn of."""
+    return warnings.catch_warnings(action="ignore") if is_jit_tracing() else nullcontext()
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_autocast else nullcontext()
+
+
+def _composed(
+    op: PoolingOp, *arguments: Any, for_onnx: bool = False, has_values: bool = False
+) -> Any:
+    """With the errors that our kernels have."""
+    named, geometry = dict(zip(op.names, arguments, strict=True)), geometry_of(op, arguments)
+    with quiet_tracer():
+        x, *arrays = [outline(named[name], name, has_values) for name in op.arrays]
+    if op.shared.is_window:
+        window_call.pool(op.operator, geometry, x, named["channel_axis"], None)
+    else:
+        boxes, box_sets, *others = arrays
+        given = dict(zip(op.arrays[3:], others, strict=True))
+        regions = Regions(box_sets or boxes, **given, quiet=named["quiet"])
+        RoiCall(op.operator, geometry, x, regions, named["channel_axis"])
+    with without_autocast(_first_map(arguments)):
+        return compose(op, geometry, named, for_onnx)
+
+
+def _first_map(arguments: Sequence[Any]) -> Tensor:
+    x: Tensor = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
+    return x
+
+
+def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
+    """With the memory order and the gradients that our kernels have."""
+    named = dict(zip(op.names, arguments, strict=True))
+    boxes = [] if op.shared.is_window else named["box_sets"] or [named["boxes"]]
+    has_values = all(type(part) is Tensor for part in boxes) and not is_transformed()
+    results = _composed(op, *arguments, has_values=has_values)
+    results = [results] if isinstance(results, Tensor) else results
+    ordered = []
+    likes = _shapes.forward(op, arguments, op.operator.maximum and op.result_count > 1)
+    for like, result in zip(likes, results, strict=True):
+        order = sorted(range(like.dim()), key=lambda axis: -example_size(like.stride(axis)))
+        ordered.append(result.permute(order).contiguous().movedim(list(range(like.dim())), order))
+    lacks_gradient = "boxes" not in op.operator.gradients and any(b.requires_grad for b in boxes)
+    if lacks_gradient and ordered[0].requires_grad:
+        ordered[0].register_hook(lambda _: refuse_gradient(op.operator, "boxes"))
+    return op.pack(ordered)
+
+
+def is_served(arguments: Sequence[Any]) -> bool:
+    return _first_map(arguments).device.type in _SERVED
+
+
+for _ops in OPS.values():
+    for _op in {_ops.forward, _ops.forward.recorded_as}:
+        register(_op, partial(_composed, _op), partial(_on_another_device, _op))

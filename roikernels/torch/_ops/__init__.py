@@ -1,0 +1,1 @@
+"""Registers the operators with PyTorch, with their shapes and derivatives."""

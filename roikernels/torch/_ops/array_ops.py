@@ -1,0 +1,80 @@
+"""The ops of the operators that pool no map. Each runs a top-level function on its tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roikernels._ops.record import ArrayOperator
+from roikernels.torch._export import portable as _portable
+from roikernels.torch._ops.library import Direction, Op
+from roikernels.torch._ops.memory import as_tensor, view
+
+
+def _refuse_gradient(ctx: Any, grads: Any) -> dict[str, Any]:
+    name = ctx.node.op.name
+    raise NotImplementedError(f"{name} cannot be differentiated: detach its inputs or its result")
+
+
+class ArrayOp(Op):
+    """`<name>_<suffix>`. Its functions take its arguments and return a result or a sequence.
+
+    `function` gets arrays in place of tensors, and `shapes` returns empty tensors for tracing,
+    where sizes can be symbols. `composition`, which also takes `for_onnx`, computes the same with
+    PyTorch's own ops.
+    """
+
+    def __init__(
+        self,
+        operator: ArrayOperator,
+        suffix: str,
+        arrays: list[str],
+        options: list[str],
+        returns: str,
+        *,
+        function: Callable[..., Any],
+        shapes: Callable[..., Any],
+        composition: Callable[..., Any] | None = None,
+        save: Callable[..., None] = lambda *_: None,
+        differentiate: Callable[..., dict[str, Any]] = _refuse_gradient,
+    ) -> None:
+        def kernel(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+            return [as_tensor(a) for a in _listed(function(*self._read(view, arguments)))]
+
+        def fake(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+            return _listed(shapes(*arguments))
+
+        direction = Direction(kernel, fake, save, differentiate)
+        super().__init__(operator, suffix, direction, arrays, options, returns, can_upload=True)
+        if composition:
+            composed = partial(self._composed, function, composition)
+            _portable.register(self, composed, composed)
+
+    def _read(self, read: Callable[[Any, str], Any], arguments: Sequence[Any]) -> list[Any]:
+        given = list(arguments)
+        for position, name in enumerate(self.arrays):
+            if isinstance(value := given[position], (list, tuple)):
+                given[position] = [read(part, name) for part in value]
+            elif value is not None:
+                given[position] = read(value, name)
+        return given
+
+    def _composed(
+        self, function: Any, composition: Any, *arguments: Any, for_onnx: bool = False
+    ) -> Any:
+        """With the errors that our kernels have."""
+        with _portable.quiet_tracer():
+            function(*self._read(_portable.outline, arguments))
+        with _portable.without_autocast(arguments[0]):
+            return self.pack(_listed(composition(*arguments, for_onnx=for_onnx)))
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, (list, tuple)) else [results]
+
+
+def run(op: Op, first: Tensor, *others: Any) -> Any:
+    """Call a forward op that has a composition, eagerly or in whatever is tracing."""
+    return _portable.runner(op, first, torch.compiler.is_compiling())(first, *others)

@@ -1,0 +1,148 @@
+"""Tensors as the operators see them: NumPy views on the CPU, pointers on a GPU."""
+
+import ctypes
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roikernels._core.device import (
+    Array,
+    DeviceArray,
+    DType,
+    HostArray,
+    Launch,
+    Launcher,
+    Launches,
+    Runtime,
+    Shape,
+    Strides,
+)
+from roikernels._core.types import UINT8
+from roikernels._cuda.runtime.cupy_runtime import launcher_on_stream
+from roikernels._inputs.dlpack import bfloat16
+
+_Storage: Any = torch.UntypedStorage
+_PLAIN_TYPES = {torch.bool, torch.float16, torch.float32, torch.float64} | {
+    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+
+
+@cache
+def numpy_type(dtype: torch.dtype, name: str = "x") -> DType:
+    if dtype == torch.bfloat16:
+        return bfloat16()
+    if dtype not in _PLAIN_TYPES:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32, float64, an integer type or bool, "
+            f"got {dtype}"
+        )
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+@cache
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+class TorchRuntime(Runtime):
+    """One GPU, with PyTorch's allocator and PyTorch's current stream on that GPU."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.place = torch.device("cuda", device)
+
+    def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
+        tensor, pointer = self.allocate(prod(shape) * dtype.itemsize, shape, dtype, strides)
+        return DeviceArray(pointer, shape, strides, dtype, self, tensor)
+
+    def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
+        kind, place = torch_type(dtype), self.place
+        steps = [stride // dtype.itemsize for stride in strides] if strides else []
+        if torch.are_deterministic_algorithms_enabled():
+            # In that mode PyTorch would launch a kernel to fill what ours are about to write.
+            storage = _Storage(size, device=place)
+            tensor = torch.empty(0, dtype=kind, device=place).set_(storage, 0, shape, steps)
+        elif steps:
+            tensor = torch.empty_strided(shape, steps, dtype=kind, device=place)
+        else:
+            tensor = torch.empty(shape, dtype=kind, device=place)
+        return tensor, tensor.data_ptr()
+
+    def upload(self, host: HostArray) -> DeviceArray:
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "a CUDA graph cannot capture an upload from host memory: pass boxes, "
+                    "image_index, boxes_per_image and levels as tensors on the GPU"
+                )
+        # A copy from pageable memory can wait for the stream. PyTorch reuses this pinned block
+        # only once the stream has read it.
+        if torch.are_deterministic_algorithms_enabled():  # where `empty` would fill it first
+            # Memory that is pinned already is not copied by pinning, and the caller may change it.
+            pinned = torch.from_numpy(host.flatten().view(UINT8)).pin_memory()
+        else:
+            pinned = torch.empty(host.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            ctypes.memmove(pinned.data_ptr(), host.ctypes.data, host.nbytes)
+        memory = self.empty((host.nbytes,), UINT8, (1,))
+        memory.owner.copy_(pinned, non_blocking=True)
+        return DeviceArray(memory.pointer, host.shape, host.strides, host.dtype, self, memory.owner)
+
+    def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
+        self.launcher([(launch, parameters)])((launch.grid[0], launch.shared_bytes))
+
+    def launcher(self, launches: Launches) -> Launcher:
+        # The public current_stream() builds an object, which costs as much as a launch.
+        return launcher_on_stream(launches, self.device, torch._C._cuda_getCurrentRawStream)
+
+
+_runtime = cache(TorchRuntime)
+
+
+def runtime_of(tensor: Tensor) -> TorchRuntime | None:
+    return _runtime(tensor.get_device()) if tensor.is_cuda else None
+
+
+class _HostView:
+    """Lends NumPy a tensor's memory. `Tensor.numpy` would stop its storage from ever resizing."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: Tensor, strides: Shape, typestr: str) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+            "typestr": typestr,
+            "version": 3,
+        }
+
+
+def view(tensor: Tensor, name: str) -> Array:
+    """Read a tensor in place."""
+    dtype = numpy_type(tensor.dtype, name)
+    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
+    if runtime := runtime_of(tensor):
+        return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, runtime, tensor)
+    if not tensor.is_cpu:
+        raise TypeError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
+    if not tensor.numel():  # its pointer is null, but its strides still give a memory order
+        return np.ndarray(tuple(tensor.shape), dtype, bytearray(1), 0, strides)
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(_HostView(tensor, strides, "u2")).view(dtype)
+    return np.asarray(_HostView(tensor, strides, dtype.str))
+
+
+def as_tensor(result: Any) -> Tensor:
+    """Hand over a result, which NumPy allocated if it is on the CPU."""
+    if isinstance(result, Tensor):
+        return result
+    dtype = torch_type(result.dtype)
+    if dtype == torch.bfloat16:
+        return torch.from_numpy(result.view(np.int16)).view(dtype)
+    return torch.from_numpy(result)

@@ -1,0 +1,1 @@
+"""Lets programs that older releases saved load and run."""
