@@ -1,6 +1,5 @@
 """What `crop` asks of a back end."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,10 +45,3 @@ class CropEngine(Protocol):
 
     def crop(self, cropping: Cropping, picture: Any, regions: Any, results: Any) -> None:
         """`regions` are `HostBoxes` or `DeviceBoxes`."""
-
-    @property
-    def crop_unchecked(self) -> Callable[..., bool] | None:
-        """As `crop`, if it has one, for the pair that `read_rows` gives. One image needs no index.
-
-        It returns False, and leaves the output alone, if a region may need an error or a warning.
-        """

@@ -13,7 +13,6 @@ from roikernels._core.types import BOOL, UINT8, is_floating, quietly
 from roikernels._geometry.crops import frames_of
 from roikernels._numpy.indexing import pieces
 
-crop_unchecked = None
 _LIVE_ARRAYS = 3  # beside the channels, so that a piece stays in the cache
 
 

@@ -1,27 +1,20 @@
 """From a picture to a network's input."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from math import prod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roikernels._core.crop import Cropping
-from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import BoxKind
 from roikernels._core.types import FLOAT32, FLOAT64, INT64
 from roikernels._geometry.crops import BOXES, MATRICES, QUADS
 from roikernels._inputs import arrays, limits
 from roikernels._inputs.box_forms import Regions, matrices_alike, read_form
-from roikernels._inputs.boxes import read_boxes, read_rows
-from roikernels._inputs.pictures import describe_crop, key_of, read_picture
+from roikernels._inputs.boxes import read_boxes
+from roikernels._inputs.pictures import describe_crop, read_picture
 from roikernels._ops.call import Call
 from roikernels._ops.record import ArrayOperator
-from roikernels._ops.replay import host_history, replayed
-
-_PLAIN_TYPES = {np.dtype(code) for code in "fdiIlLqQ"}
-_FEW, _SMALL_CROP = 256, 2**22  # regions, and elements in each, of a call that is worth repeating
+from roikernels._ops.replay import replayed
 
 
 class Crops(NamedTuple):
@@ -158,16 +151,9 @@ def crop(
     kind, given = chosen_regions(boxes, quads, matrices)
     sampling = output_size, keep_aspect, antialias, border, fill
     options = *sampling, channels, mean, std, dtype, channels_first
-    history = None
-    if image_index is boxes_per_image is out is None and (plain := _plain(given, kind)) is not None:
-        key = key_of(options)
-        history = key and host_history(image, kind, plain.shape[1:], *key)
-        results: Crops | None = history.repeat(image, plain) if history and history.repeat else None
-        if results:
-            return results
     if type(image) is not np.ndarray:  # a replay tells calls apart by the values in lists alone
         options = tuple([_as_list(option) for option in options])
-    return _crop(image, kind, Regions(given, image_index, boxes_per_image), options, out, history)
+    return _crop(image, kind, Regions(given, image_index, boxes_per_image), options, out)
 
 
 def _as_list(option: Any) -> Any:
@@ -176,21 +162,8 @@ def _as_list(option: Any) -> Any:
     return option.tolist() if is_few else option
 
 
-def _plain(given: Any, kind: BoxKind) -> HostArray | None:
-    """The regions, if they are one ordinary array on the host or a list of lists of numbers."""
-    if type(given) is list and given and type(given[0]) is list and given[0]:
-        first = given[0][0]
-        if type(first) is list and len(first) == (kind.as_points or (0, 0))[1] > 0:
-            first = first[0]
-        given = arrays.read_array(given, kind.name) if type(first) in (int, float) else None
-    is_plain = type(given) is np.ndarray and given.dtype in _PLAIN_TYPES
-    return given if is_plain and given.ndim > 1 and 0 < len(given) <= _FEW else None
-
-
 @replayed
-def _crop(
-    image: Any, kind: BoxKind, regions: Regions, options: tuple[Any, ...], out: Any, history: Any
-) -> Crops:
+def _crop(image: Any, kind: BoxKind, regions: Regions, options: tuple[Any, ...], out: Any) -> Crops:
     picture = read_picture(image)
     call = Call(picture, 1, False)
     backend, runtime, (images, height, width, depth) = call.backend, call.runtime, picture.shape
@@ -208,35 +181,11 @@ def _crop(
     matrix = backend.empty((count, 3, 3), FLOAT32, (36, 12, 4))
     used = backend.empty((count,), INT64, (8,))
 
-    engine, results = backend.crop(), (target, matrix, used)
-    unchecked = None if runtime else engine.crop_unchecked
-    plain = unchecked and read_rows(form, images, kind.name)
-    if not (unchecked and plain and unchecked(cropping, picture, *plain, results)):
-        # A matrix is not rounded, since its inverse would magnify the error.
-        real, shapes = FLOAT64 if rows else cropping.real, ((images, depth, height, width),)
-        boxes = read_boxes(form, cropping, shapes, real, runtime, False)
-        if count:
-            engine.crop(cropping, picture, boxes, results)
-    elif history and image.dtype.isnative and prod(shape[1:]) <= _SMALL_CROP:
-        history.repeat = partial(_repeat, unchecked, cropping, picture.shape, shape[1:])
+    # A matrix is not rounded, since its inverse would magnify the error.
+    real, shapes = FLOAT64 if rows else cropping.real, ((images, depth, height, width),)
+    boxes = read_boxes(form, cropping, shapes, real, runtime, False)
+    if count:
+        backend.crop().crop(cropping, picture, boxes, (target, matrix, used))
     if out is not None:
         call.deliver(output, target)
     return Crops(arrays.native(output), arrays.native(matrix), arrays.native(used))
-
-
-def _repeat(
-    unchecked: Callable[..., bool],
-    cropping: Cropping,
-    picture_shape: Shape,
-    crop_shape: Shape,
-    image: HostArray,
-    regions: HostArray,
-) -> Crops | None:
-    """A call like one that has passed the checks of shapes, which cost more than a small crop."""
-    count = len(regions)
-    output = np.empty((count, *crop_shape), cropping.dtype)
-    results = Crops(output, np.empty((count, 3, 3), FLOAT32), np.empty(count, INT64))
-    rows = regions.astype(FLOAT64, "C").reshape(count, -1)
-    return (
-        results if unchecked(cropping, image.reshape(picture_shape), rows, None, results) else None
-    )

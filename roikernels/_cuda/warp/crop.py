@@ -138,7 +138,6 @@ class Crop:
     """The `CropEngine` protocol."""
 
     __slots__ = ("runtime",)
-    crop_unchecked = None
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime

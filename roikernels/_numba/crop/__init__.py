@@ -15,8 +15,6 @@ from roikernels._numba.simd.memory import flat, memory_of
 from roikernels._numba.threads import run_shared
 from roikernels._numba.warp.samples import GRID
 
-_NO_IMAGES = np.empty(0, INT64)
-
 
 class _Plan(NamedTuple):
     rule: tuple[int, ...]
@@ -43,36 +41,14 @@ def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> _Pl
     return _Plan(rule, kernel, (*constants, None), scratch, rows * work)
 
 
-def _crop(
-    cropping: Cropping,
-    picture: HostArray,
-    rows: HostArray,
-    image: HostArray | None,
-    results: Any,
-    is_checked: bool = False,
-) -> bool:
+def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
     plan, (out, *extras) = _plan(cropping, picture.shape, picture.strides, picture.dtype), results
-    count = len(rows)
+    rows, count = regions.coordinates.astype(FLOAT64), len(out)
     tables = np.empty(frames.SCRATCH + 9 * count), np.empty(GRID * count, INT64)
-    image = _NO_IMAGES if image is None else image
-    is_plain, samples = frames.tabulate(rows, image, plan.rule, *tables, *extras)
-    if not (is_plain or is_checked):
-        return False
+    _, samples = frames.tabulate(rows, regions.image, plan.rule, *tables, *extras)
     if plan.kernel:
         data = memory_of(picture)
-        arguments = (
-            data.view(BOOL) if picture.dtype == BOOL else data,
-            flat(out),
-            *tables,
-            *plan.constants,
-        )
+        data = data.view(BOOL) if picture.dtype == BOOL else data
+        arguments = data, flat(out), *tables, *plan.constants
         items, work = count * cropping.size[0], samples * plan.work_per_sample
         run_shared(plan.kernel, items, work, *arguments, scratch=plan.scratch)
-    return True
-
-
-crop_unchecked = _crop
-
-
-def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
-    _crop(cropping, picture, regions.coordinates.astype(FLOAT64), regions.image, results, True)
