@@ -14,19 +14,19 @@ Examples
 [[0.0, 0.5, 2.0, 0.5, 2.0], [0.0, 0.0, 0.0, 0.0, 0.0]]
 """
 
-import typing as _typing
+import typing
 
 from roikernels._ops.crops import Crops as Crops
-from roikernels._ops.operators import RECORDS as _RECORDS
+from roikernels._ops.operators import RECORDS
 from roikernels._ops.perspective import Rectified as Rectified
-from roikernels.jax._functions import function_of as _function_of
-from roikernels.jax._overlaps import with_any_size as _with_any_size
+from roikernels.jax._functions import function_of
+from roikernels.jax._overlaps import with_any_size
 
-__all__ = ["Crops", "Rectified", *sorted(_RECORDS)]
+__all__ = ["Crops", "Rectified", *sorted(RECORDS)]
 
-globals().update({name: _function_of(operator) for name, operator in _RECORDS.items()})
-globals().update({name: _with_any_size(globals()[name]) for name in ("nms", "nms_rotated")})
+globals().update({name: function_of(operator) for name, operator in RECORDS.items()})
+globals().update({name: with_any_size(globals()[name]) for name in ("nms", "nms_rotated")})
 
-if _typing.TYPE_CHECKING:
+if typing.TYPE_CHECKING:
 
-    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...
+    def __getattr__(name: str) -> typing.Callable[..., typing.Any]: ...

@@ -30,7 +30,7 @@ from roikernels.torch._regions import (
     roi_perspective_transform,
     roi_pool,
 )
-from roikernels.torch._stored import release_0_1 as _release_0_1
+from roikernels.torch._stored import release_0_1
 from roikernels.torch._windows import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 __all__ = [
@@ -69,7 +69,7 @@ __all__ = [
     "vision",
 ]
 
-_release_0_1.define_aliases()
+release_0_1.define_aliases()
 
 for _name in __all__:
     if _name[0].isupper() and _name not in ("Crops", "Rectified"):

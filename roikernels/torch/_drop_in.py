@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch._ops import calls as _calls
+from roikernels.torch._ops import calls
 
 Rois = Tensor | Sequence[Tensor]
 
@@ -20,8 +20,8 @@ def pool(name: str, x: Any, boxes: Any, given: tuple[Any, ...], *inputs: Any) ->
         if boxes and isinstance(boxes[0], Tensor) and isinstance(first, Tensor) and first.ndim == 4:
             # torchvision lets the list stop short of the last image.
             boxes += [boxes[0][:0] for _ in range(first.shape[0] - len(boxes))]
-    return _calls.pool(name, x, _detached(boxes), given, 1, None, None, *inputs, drop_in=True)
+    return calls.pool(name, x, _detached(boxes), given, 1, None, None, *inputs, drop_in=True)
 
 
 def _detached(boxes: Any) -> Any:
-    return _calls.bare(boxes).detach() if isinstance(boxes, Tensor) else boxes
+    return calls.bare(boxes).detach() if isinstance(boxes, Tensor) else boxes

@@ -14,7 +14,7 @@ from roikernels._ops import overlap_call
 from roikernels._ops.overlaps import BOX_IOU, NMS
 from roikernels._ops.replay import replayed
 from roikernels.torch._export import overlaps as plain
-from roikernels.torch._export import portable as _portable
+from roikernels.torch._export import portable
 from roikernels.torch._ops.arguments import traced
 from roikernels.torch._ops.array_ops import ArrayOp, run
 from roikernels.torch._ops.calls import bare, require_tensor, to_tensor
@@ -102,8 +102,8 @@ def _composed_suppression(*arguments: Any, for_onnx: bool = False) -> Any:
         raise NotImplementedError(
             "ONNX has no rotated suppression: run nms_rotated after the model"
         )
-    with _portable.quiet_tracer():
-        first, second, third = map(_portable.outline, arguments, NMS.arrays)
+    with portable.quiet_tracer():
+        first, second, third = map(portable.outline, arguments, NMS.arrays)
         overlap_call.suppress(first, second, threshold, third, None, None)  # for its errors
         return plain.onnx_suppression(boxes, scores, groups, threshold, size)
 
@@ -114,7 +114,7 @@ def _suppression_on_host(boxes: Tensor, scores: Tensor, groups: Any, *others: An
     return _SUPPRESSION.overload(*moved, *others).to(boxes.device)
 
 
-_portable.register(_SUPPRESSION, _composed_suppression, _suppression_on_host)
+portable.register(_SUPPRESSION, _composed_suppression, _suppression_on_host)
 
 
 def is_direct(*tensors: Any) -> bool:

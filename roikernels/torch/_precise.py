@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from roikernels.torch._modules import Configured
-from roikernels.torch._ops import calls as _calls
+from roikernels.torch._ops import calls
 
 
 class PrRoIPool2D(Configured):
@@ -39,4 +39,4 @@ class PrRoIPool2D(Configured):
         """Pool (K, 5) rows of image, x1, y1, x2, y2 from (N, C, H, W) features."""
         height, width, scale = self._options().values()
         given = (height, width), scale, False
-        return _calls.pool("prroi_pool", features, rois, given, drop_in=True)
+        return calls.pool("prroi_pool", features, rois, given, drop_in=True)

@@ -8,7 +8,7 @@ from torch.utils._pytree import _register_namedtuple
 
 from roikernels._ops.perspective import Rectified
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._ops import calls as _calls
+from roikernels.torch._ops import calls
 
 Indices = Tensor | Sequence[int] | None
 Boxes = Tensor | Sequence[Any]
@@ -41,7 +41,7 @@ def roi_align(
     [[0.5, 2.0, 0.5, 2.0]]
     """
     given = output_size, spatial_scale, sampling_ratio, aligned
-    return _calls.pool("roi_align", x, boxes, given, channel_axis, image_index, boxes_per_image)
+    return calls.pool("roi_align", x, boxes, given, channel_axis, image_index, boxes_per_image)
 
 
 def psroi_align(
@@ -65,7 +65,7 @@ def psroi_align(
     [[0.0, 5.0], [10.0, 15.0]]
     """
     given = output_size, spatial_scale, sampling_ratio
-    return _calls.pool("psroi_align", x, boxes, given, channel_axis, image_index, boxes_per_image)
+    return calls.pool("psroi_align", x, boxes, given, channel_axis, image_index, boxes_per_image)
 
 
 def multiscale_roi_align(
@@ -95,7 +95,7 @@ def multiscale_roi_align(
     """
     given = output_size, spatial_scales, sampling_ratio, aligned, canonical_size, canonical_level
     others = channel_axis, image_index, boxes_per_image, levels
-    return _calls.pool("multiscale_roi_align", x, boxes, given, *others)
+    return calls.pool("multiscale_roi_align", x, boxes, given, *others)
 
 
 def roi_align_rotated(
@@ -123,7 +123,7 @@ def roi_align_rotated(
     """
     given = output_size, spatial_scale, sampling_ratio, aligned, clockwise
     others = channel_axis, image_index, boxes_per_image
-    return _calls.pool("roi_align_rotated", x, boxes, given, *others)
+    return calls.pool("roi_align_rotated", x, boxes, given, *others)
 
 
 def roi_pool(
@@ -146,7 +146,7 @@ def roi_pool(
     [[5.0, 7.0], [13.0, 15.0]]
     """
     given = output_size, spatial_scale
-    return _calls.pool("roi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
+    return calls.pool("roi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
 
 
 def psroi_pool(
@@ -170,7 +170,7 @@ def psroi_pool(
     [[0.0, 5.0], [10.0, 15.0]]
     """
     given = output_size, spatial_scale, convention
-    return _calls.pool("psroi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
+    return calls.pool("psroi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
 
 
 def deformable_psroi_pool(
@@ -201,7 +201,7 @@ def deformable_psroi_pool(
     """
     given = output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     others = channel_axis, image_index, boxes_per_image, offsets
-    return _calls.pool("deformable_psroi_pool", x, boxes, given, *others)
+    return calls.pool("deformable_psroi_pool", x, boxes, given, *others)
 
 
 def prroi_pool(
@@ -227,7 +227,7 @@ def prroi_pool(
     tensor([[0.5000, 2.0000, 0.5000, 2.0000]])
     """
     given = output_size, spatial_scale, position_sensitive
-    return _calls.pool("prroi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
+    return calls.pool("prroi_pool", x, boxes, given, channel_axis, image_index, boxes_per_image)
 
 
 def roi_perspective_transform(
@@ -254,5 +254,5 @@ def roi_perspective_transform(
     """
     given = output_size, spatial_scale, keep_aspect
     others = channel_axis, image_index, boxes_per_image
-    results = _calls.pool("roi_perspective_transform", x, boxes, given, *others)
+    results = calls.pool("roi_perspective_transform", x, boxes, given, *others)
     return cast(Rectified, results)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._ops import calls as _calls
+from roikernels.torch._ops import calls
 
 
 def max_pool(
@@ -30,7 +30,7 @@ def max_pool(
     (tensor([[[3., 3., 4.]]]), tensor([[[1, 1, 4]]]))
     """
     given = kernel_size, stride, padding, dilation, ceil_mode
-    return _calls.pool_windows("max_pool", x, given, channel_axis, return_indices)
+    return calls.pool_windows("max_pool", x, given, channel_axis, return_indices)
 
 
 def avg_pool(
@@ -55,7 +55,7 @@ def avg_pool(
     tensor([[[2., 1., 4.]]])
     """
     given = kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override
-    return _calls.pool_windows("avg_pool", x, given, channel_axis)
+    return calls.pool_windows("avg_pool", x, given, channel_axis)
 
 
 def adaptive_max_pool(
@@ -70,7 +70,7 @@ def adaptive_max_pool(
     >>> rkt.adaptive_max_pool(x, 2)
     tensor([[[3., 4.]]])
     """
-    return _calls.pool_windows("adaptive_max_pool", x, (output_size,), channel_axis, return_indices)
+    return calls.pool_windows("adaptive_max_pool", x, (output_size,), channel_axis, return_indices)
 
 
 def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, channel_axis: int = 1) -> Tensor:
@@ -83,4 +83,4 @@ def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, channel_axis: int = 1) -
     >>> rkt.adaptive_avg_pool(x, 1)
     tensor([[[2.]]])
     """
-    return _calls.pool_windows("adaptive_avg_pool", x, (output_size,), channel_axis)
+    return calls.pool_windows("adaptive_avg_pool", x, (output_size,), channel_axis)

@@ -6,10 +6,10 @@ per image. Results are contiguous, boxes get no gradient, and odd boxes give no 
 
 from torch import Tensor
 
-from roikernels._ops.window_call import Sizes as _Sizes
+from roikernels._ops.window_call import Sizes
 from roikernels.torch import _drop_in
-from roikernels.torch._export import script as _script
-from roikernels.torch._modules import Configured as _Configured
+from roikernels.torch._export import script
+from roikernels.torch._modules import Configured
 from roikernels.torch._pyramid import MultiScaleRoIAlign, _LevelMapper
 from roikernels.torch._vision_boxes import batched_nms, box_iou, nms
 
@@ -36,7 +36,7 @@ batched_nms.__module__ = box_iou.__module__ = nms.__module__ = __name__
 def roi_align(
     input: Tensor,
     boxes: _drop_in.Rois,
-    output_size: _Sizes,
+    output_size: Sizes,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -55,7 +55,7 @@ def roi_align(
 
 
 def roi_pool(
-    input: Tensor, boxes: _drop_in.Rois, output_size: _Sizes, spatial_scale: float = 1.0
+    input: Tensor, boxes: _drop_in.Rois, output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
     """`roikernels.roi_pool` with torchvision's arguments.
 
@@ -73,7 +73,7 @@ def roi_pool(
 def ps_roi_align(
     input: Tensor,
     boxes: _drop_in.Rois,
-    output_size: _Sizes,
+    output_size: Sizes,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
 ) -> Tensor:
@@ -91,7 +91,7 @@ def ps_roi_align(
 
 
 def ps_roi_pool(
-    input: Tensor, boxes: _drop_in.Rois, output_size: _Sizes, spatial_scale: float = 1.0
+    input: Tensor, boxes: _drop_in.Rois, output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
     """`roikernels.psroi_pool` with torchvision's arguments and `convention="torchvision"`.
 
@@ -107,11 +107,11 @@ def ps_roi_pool(
 
 
 for _function in roi_align, roi_pool, ps_roi_align, ps_roi_pool:
-    _twin = getattr(_script, _function.__name__)
+    _twin = getattr(script, _function.__name__)
     setattr(_function, "__prepare_scriptable__", lambda twin=_twin: twin)  # noqa: B010
 
 
-class RoIAlign(_Configured):
+class RoIAlign(Configured):
     """`roi_align` as a module, called with `(input, rois)`.
 
     Examples
@@ -123,7 +123,7 @@ class RoIAlign(_Configured):
     """
 
     def __init__(
-        self, output_size: _Sizes, spatial_scale: float, sampling_ratio: int, aligned: bool = False
+        self, output_size: Sizes, spatial_scale: float, sampling_ratio: int, aligned: bool = False
     ) -> None:
         super().__init__(
             output_size=output_size,
@@ -138,7 +138,7 @@ class RoIAlign(_Configured):
         )
 
 
-class RoIPool(_Configured):
+class RoIPool(Configured):
     """`roi_pool` as a module, called with `(input, rois)`.
 
     Examples
@@ -149,14 +149,14 @@ class RoIPool(_Configured):
     torch.Size([1, 18, 3, 3])
     """
 
-    def __init__(self, output_size: _Sizes, spatial_scale: float) -> None:
+    def __init__(self, output_size: Sizes, spatial_scale: float) -> None:
         super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
 
-class PSRoIAlign(_Configured):
+class PSRoIAlign(Configured):
     """`ps_roi_align` as a module, called with `(input, rois)`.
 
     Examples
@@ -167,7 +167,7 @@ class PSRoIAlign(_Configured):
     torch.Size([1, 2, 3, 3])
     """
 
-    def __init__(self, output_size: _Sizes, spatial_scale: float, sampling_ratio: int) -> None:
+    def __init__(self, output_size: Sizes, spatial_scale: float, sampling_ratio: int) -> None:
         super().__init__(
             output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio
         )
@@ -176,7 +176,7 @@ class PSRoIAlign(_Configured):
         return ps_roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
 
 
-class PSRoIPool(_Configured):
+class PSRoIPool(Configured):
     """`ps_roi_pool` as a module, called with `(input, rois)`.
 
     Examples
@@ -187,7 +187,7 @@ class PSRoIPool(_Configured):
     torch.Size([1, 2, 3, 3])
     """
 
-    def __init__(self, output_size: _Sizes, spatial_scale: float) -> None:
+    def __init__(self, output_size: Sizes, spatial_scale: float) -> None:
         super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:

@@ -165,14 +165,14 @@ def _seconds_of_all(calls):
 def _pretend_tensors_are_on_a_gpu():
     import torch
 
-    from roikernels.torch._ops import memory as _memory
+    from roikernels.torch._ops import memory
 
     # PyTorch keeps a GPU's freed blocks. Without this each large one would be mapped anew.
     for option, value in (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1):
         ctypes.CDLL(None).mallopt(option, value)
-    gpu = _memory.TorchRuntime(0)
+    gpu = memory.TorchRuntime(0)
     gpu.place = torch.device("cpu")
-    _memory.runtime_of = lambda tensor: gpu
+    memory.runtime_of = lambda tensor: gpu
     torch._C._cuda_getCurrentRawStream = lambda device: 0
 
 

@@ -9,7 +9,7 @@ import torch
 
 import roikernels as rk
 import roikernels.torch as rkt
-from roikernels.torch._export import portable as _portable
+from roikernels.torch._export import portable
 from tests.crops.cases import KINDS, NORMALISED, noise, regions
 from tests.crops.test_arguments import UNSOUND, with_one_sound
 from tests.operators.arrays import assert_close, assert_same_bits
@@ -116,7 +116,7 @@ def test_malformed_regions_are_named_as_they_were_passed(kind):
 )
 def test_on_another_device(kind, options):
     model = Cropper(kind, **options)
-    with patch.object(_portable, "_SERVED", set()):
+    with patch.object(portable, "_SERVED", set()):
         model.check(model)
 
 
@@ -125,7 +125,7 @@ def test_on_another_device(kind, options):
 def test_empties_on_another_device(channels, rows):
     image, sets = torch.tensor(noise(2, 8, 8, 3)), [torch.zeros(0, 5 - rows, 3), [np.eye(rows, 3)]]
     want = arrays(rkt.crop(image, SIZE, matrices=sets, channels=channels))
-    with patch.object(_portable, "_SERVED", set()):
+    with patch.object(portable, "_SERVED", set()):
         assert_close(arrays(rkt.crop(image, SIZE, matrices=sets, channels=channels)), want)
 
 
@@ -135,7 +135,7 @@ def test_bad_regions_on_another_device(kind):
     image, given = noise(40, 52, 3), with_one_sound(kind, UNSOUND[kind])
     want = rk.crop(image, SIZE, **{kind: given}, mean=3, dtype="float64")
     given = torch.tensor(np.concatenate([given, given[:1] * np.nan]))
-    with patch.object(_portable, "_SERVED", set()):
+    with patch.object(portable, "_SERVED", set()):
         got = arrays(rkt.crop(torch.tensor(image), SIZE, **{kind: given}, mean=3, dtype="float64"))
     assert_close([each[:-1] for each in got], want)
     assert np.isnan(got[0][-1]).all()

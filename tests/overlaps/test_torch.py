@@ -14,7 +14,7 @@ from torchvision import ops
 import roikernels
 import roikernels.torch as rkt
 from roikernels.torch import _overlaps, vision
-from roikernels.torch._export import portable as _portable
+from roikernels.torch._export import portable
 from tests.overlaps.boxes import ROTATED, UPRIGHT, both_kinds, scores_of
 from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
 
@@ -62,7 +62,7 @@ def test_eager_in_every_way(kind, size):
         assert_close(Detector(kind, size)(boxes.clone().requires_grad_(), scores, groups), want)
     assert_close(torch.fx.symbolic_trace(Detector(kind, size))(*given), want)
     with (
-        patch.object(_portable, "_SERVED", set()),
+        patch.object(portable, "_SERVED", set()),
         patch.object(_overlaps, "is_direct", lambda *_: False),
     ):
         iou = kind.functions(rkt)[0](boxes, boxes[want[0]], over="first")

@@ -10,9 +10,10 @@ import torch
 
 import roikernels.torch as rkt
 from roikernels.torch import vision
-from roikernels.torch._ops import memory as _memory
+from roikernels.torch._ops import memory
 from tests.backends import require_emulator
-from tests.emulator import RUNTIME, memory
+from tests.emulator import RUNTIME
+from tests.emulator.memory import register
 from tests.pytorch.cases import BY_NAME, for_cases, leaves, results_and_gradients, steps
 
 pytestmark = pytest.mark.slow
@@ -23,14 +24,14 @@ def gpu(monkeypatch):
     """GPU 1, once `enter()` is called. It holds every tensor but those in `host`."""
     require_emulator()
     state = SimpleNamespace(stream=70, capturing=False, host=[], launches=[], pinned=[], views=[])
-    runtime = _memory.TorchRuntime(1)
+    runtime = memory.TorchRuntime(1)
     runtime.place = torch.device("cpu")
     allocate, empty, set_ = torch.empty_strided, torch.empty, torch.Tensor.set_
 
     def reachable(tensor, writable):
         strides = tuple(step * tensor.itemsize for step in tensor.stride())
-        state.views.append(np.asarray(_memory._HostView(tensor, strides, f"u{tensor.itemsize}")))
-        memory.register(state.views[-1], writable)
+        state.views.append(np.asarray(memory._HostView(tensor, strides, f"u{tensor.itemsize}")))
+        register(state.views[-1], writable)
         return tensor
 
     def runtime_of(tensor):
@@ -53,8 +54,8 @@ def gpu(monkeypatch):
 
     def enter():
         put = monkeypatch.setattr
-        put(_memory, "runtime_of", runtime_of)
-        put(_memory, "launcher_on_stream", launcher_on_stream)
+        put(memory, "runtime_of", runtime_of)
+        put(memory, "launcher_on_stream", launcher_on_stream)
         put(torch, "empty_strided", lambda *a, **k: reachable(allocate(*a, **k), writable=True))
         put(torch.Tensor, "set_", lambda *a: reachable(set_(*a), writable=True))
         put(torch, "empty", empty_pinned)
@@ -68,7 +69,7 @@ def gpu(monkeypatch):
 
 
 def without_planning():
-    return patch.object(_memory, "launcher_on_stream", side_effect=AssertionError("planned afresh"))
+    return patch.object(memory, "launcher_on_stream", side_effect=AssertionError("planned afresh"))
 
 
 def assert_agree(got, want):
@@ -102,7 +103,7 @@ def test_a_repeated_call_is_played_back_on_the_stream_that_is_current_then(case,
 def test_an_empty_call_never_needs_cupy(gpu, monkeypatch):
     x, boxes = BY_NAME["roi_align"].tensors(torch.float32, channels_last=True).values()
     gpu.enter()
-    monkeypatch.delattr(_memory, "launcher_on_stream")
+    monkeypatch.delattr(memory, "launcher_on_stream")
     assert [len(rkt.roi_align(x, boxes[:0], 2)) for _ in range(3)] == [0, 0, 0]
 
 

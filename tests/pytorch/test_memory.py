@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from roikernels._core.types import FLOAT32
-from roikernels.torch._ops import memory as _memory
+from roikernels.torch._ops import memory
 from tests.pytorch.cases import with_fills
 
 LAYOUT = (2, 3, 4, 5), FLOAT32, (240, 4, 60, 12)
@@ -15,7 +15,7 @@ LAYOUT = (2, 3, 4, 5), FLOAT32, (240, 4, 60, 12)
 
 @pytest.fixture
 def runtime(monkeypatch):
-    runtime = _memory.TorchRuntime(0)
+    runtime = memory.TorchRuntime(0)
     runtime.place = torch.device("cpu")
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

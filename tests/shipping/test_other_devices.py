@@ -11,8 +11,8 @@ import torch
 import roikernels
 import roikernels.torch as rkt
 from roikernels.torch import vision
-from roikernels.torch._export import portable as _portable
-from roikernels.torch._ops import kernels as _kernels
+from roikernels.torch._export import portable
+from roikernels.torch._ops import kernels
 from tests.operators.arrays import assert_close
 from tests.operators.examples import ROI_OPERATORS, VARIANTS, WINDOW_OPERATORS, example, for_each
 from tests.operators.test_random_windows import random_options, random_x
@@ -22,7 +22,7 @@ from tests.shipping.calls import Model, assert_agrees, dynamic_shapes, inputs_of
 
 @contextmanager
 def elsewhere():
-    with patch.object(_portable, "_SERVED", set()), torch.autograd.profiler.profile() as profile:
+    with patch.object(portable, "_SERVED", set()), torch.autograd.profiler.profile() as profile:
         yield
     assert not [event for event in profile.function_events if event.name.startswith("roikernels::")]
 
@@ -90,7 +90,7 @@ def test_random_windows(name, rank):
             want = getattr(roikernels, name)(x, **options)
         except ValueError:
             continue
-        with patch.object(_portable, "_SERVED", set()):
+        with patch.object(portable, "_SERVED", set()):
             got = getattr(rkt, name)(torch.tensor(x), **options)
         for a, b in zip(leaves(got), leaves(want), strict=True):
             np.testing.assert_allclose(a, b, 1e-5, 1e-6, err_msg=str((x.shape, options)))
@@ -134,7 +134,7 @@ def test_autocast_vmap_and_programs():
     x, rows = BY_NAME["prroi_pool"].tensors(torch.float32).values()
     pool, both = vision.RoIAlign(2, 0.5, 0), torch.stack([x, -x])
     want = pool(x, rows)
-    with patch.object(_portable, "_SERVED", set()), patch.object(_kernels, "_forward", None):
+    with patch.object(portable, "_SERVED", set()), patch.object(kernels, "_forward", None):
         with torch.autocast("cpu"):
             got = [pool(x, rows)]
         got.append(-torch.func.vmap(pool, (0, None))(both, rows)[1])

@@ -14,7 +14,7 @@ from roikernels._ops import window_call
 from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.roi_call import RoiCall
 from roikernels.torch._export.compose import compose, geometry_of
-from roikernels.torch._ops import shapes as _shapes
+from roikernels.torch._ops import shapes
 from roikernels.torch._ops.autograd import OPS, refuse_gradient
 from roikernels.torch._ops.library import Op, is_jit_tracing, is_transformed
 from roikernels.torch._ops.memory import numpy_type, view
@@ -126,7 +126,7 @@ def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
     results = _composed(op, *arguments, has_values=has_values)
     results = [results] if isinstance(results, Tensor) else results
     ordered = []
-    likes = _shapes.forward(op, arguments, op.operator.maximum and op.result_count > 1)
+    likes = shapes.forward(op, arguments, op.operator.maximum and op.result_count > 1)
     for like, result in zip(likes, results, strict=True):
         order = sorted(range(like.dim()), key=lambda axis: -example_size(like.stride(axis)))
         ordered.append(result.permute(order).contiguous().movedim(list(range(like.dim())), order))

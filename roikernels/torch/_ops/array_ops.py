@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roikernels._ops.record import ArrayOperator
-from roikernels.torch._export import portable as _portable
+from roikernels.torch._export import portable
 from roikernels.torch._ops.library import Direction, Op
 from roikernels.torch._ops.memory import as_tensor, view
 
@@ -50,7 +50,7 @@ class ArrayOp(Op):
         super().__init__(operator, suffix, direction, arrays, options, returns, can_upload=True)
         if composition:
             composed = partial(self._composed, function, composition)
-            _portable.register(self, composed, composed)
+            portable.register(self, composed, composed)
 
     def _read(self, read: Callable[[Any, str], Any], arguments: Sequence[Any]) -> list[Any]:
         given = list(arguments)
@@ -65,9 +65,9 @@ class ArrayOp(Op):
         self, function: Any, composition: Any, *arguments: Any, for_onnx: bool = False
     ) -> Any:
         """With the errors that our kernels have."""
-        with _portable.quiet_tracer():
-            function(*self._read(_portable.outline, arguments))
-        with _portable.without_autocast(arguments[0]):
+        with portable.quiet_tracer():
+            function(*self._read(portable.outline, arguments))
+        with portable.without_autocast(arguments[0]):
             return self.pack(_listed(composition(*arguments, for_onnx=for_onnx)))
 
 
@@ -77,4 +77,4 @@ def _listed(results: Any) -> list[Any]:
 
 def run(op: Op, first: Tensor, *others: Any) -> Any:
     """Call a forward op that has a composition, eagerly or in whatever is tracing."""
-    return _portable.runner(op, first, torch.compiler.is_compiling())(first, *others)
+    return portable.runner(op, first, torch.compiler.is_compiling())(first, *others)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from roikernels._ops.operators import OPERATORS
 from roikernels._ops.record import Operator
-from roikernels.torch._ops import kernels as _kernels
-from roikernels.torch._ops import shapes as _shapes
+from roikernels.torch._ops import kernels, shapes
 from roikernels.torch._ops.arguments import Arguments
 from roikernels.torch._ops.library import Direction
 from roikernels.torch._ops.pooling_op import PoolingOp
@@ -87,7 +86,7 @@ def _save_forward(ctx: Any, tensors: list[Any], outputs: Sequence[Tensor]) -> No
     ctx.set_materialize_grads(False)
     node, operator = ctx.node, ctx.node.op.operator
     maps = node.slots[0].stop if operator.pyramid else 1
-    layouts = [_shapes.layout_of(level, node.options[-1]) for level in tensors[:maps]]
+    layouts = [shapes.layout_of(level, node.options[-1]) for level in tensors[:maps]]
     ctx.layout = [n for shape, _ in layouts for n in shape], layouts[0][1]
     ctx.regions_move = any(part.requires_grad for part in tensors[maps:])
     if not (ctx.regions_move and len(operator.gradients) > 1):
@@ -146,13 +145,13 @@ def _refuse_second_order(ctx: Any, grads: Any) -> Gradients:
     )
 
 
-_FORWARD = Direction(_kernels.forward, _shapes.forward, _save_forward, _differentiate_forward)
+_FORWARD = Direction(kernels.forward, shapes.forward, _save_forward, _differentiate_forward)
 _ARGMAX = _FORWARD._replace(
-    kernel=partial(_kernels.forward, with_argmax=True),
-    shapes=partial(_shapes.forward, with_argmax=True),
+    kernel=partial(kernels.forward, with_argmax=True),
+    shapes=partial(shapes.forward, with_argmax=True),
 )
-_GRAD_X = Direction(_kernels.grad_x, _shapes.grad_x, _save_grad_x, _differentiate_grad_x)
+_GRAD_X = Direction(kernels.grad_x, shapes.grad_x, _save_grad_x, _differentiate_grad_x)
 _GRAD_REGIONS = Direction(
-    _kernels.grad_regions, _shapes.grad_regions, lambda *_: None, _refuse_second_order
+    kernels.grad_regions, shapes.grad_regions, lambda *_: None, _refuse_second_order
 )
 OPS = {name: Ops(operator) for name, operator in OPERATORS.items()}
