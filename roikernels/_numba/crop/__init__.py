@@ -11,9 +11,9 @@ from roikernels._core.types import BOOL, FLOAT32, FLOAT64, INT64, quietly
 from roikernels._geometry.crops import BOXES
 from roikernels._numba.crop import frames, sampling, upright
 from roikernels._numba.crop.plans import plan_sampling
+from roikernels._numba.grids import GRID
 from roikernels._numba.simd.memory import flat, memory_of
 from roikernels._numba.threads import run_shared
-from roikernels._numba.warp.samples import GRID
 
 
 class _Plan(NamedTuple):

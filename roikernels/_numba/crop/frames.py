@@ -9,9 +9,9 @@ from roikernels._core.crop import LEAST_DETERMINANT, SAMPLE_SLACK
 from roikernels._core.device import HostArray
 from roikernels._geometry.crops import BOX_CORNERS, FARTHEST
 from roikernels._numba.geometry.warps import from_unit_square
+from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 from roikernels._numba.jit import inline, kernel, plain
 from roikernels._numba.simd.memory import assign, get
-from roikernels._numba.warp.samples import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 
 SCRATCH = 17  # an outline's eight numbers, and then a matrix as it was given
 _GIVEN = 8

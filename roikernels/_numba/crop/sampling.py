@@ -23,6 +23,14 @@ from roikernels._numba.crop.pixels import (
     store_planes,
     write_stretch,
 )
+from roikernels._numba.grids import (
+    EACH_U,
+    EACH_V,
+    GRID,
+    IMAGE,
+    ROW_LENGTH,
+    is_within,
+)
 from roikernels._numba.jit import inline, kernel, plain
 from roikernels._numba.simd.memory import get, line_start, load, store
 from roikernels._numba.simd.runs import clear
@@ -38,14 +46,6 @@ from roikernels._numba.simd.vectors import (
     magnitude,
     where,
     zeros,
-)
-from roikernels._numba.warp.samples import (
-    EACH_U,
-    EACH_V,
-    GRID,
-    IMAGE,
-    ROW_LENGTH,
-    is_within,
 )
 
 # The scratch, in planes: zeros, weights off the picture, tables of weights, and then the sums.

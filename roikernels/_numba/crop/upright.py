@@ -31,6 +31,7 @@ from roikernels._numba.crop.sampling import (
     reading_of,
     taps_at,
 )
+from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 from roikernels._numba.jit import kernel, plain
 from roikernels._numba.simd.memory import get, line_start, load, store
 from roikernels._numba.simd.runs import clear
@@ -41,7 +42,6 @@ from roikernels._numba.simd.vectors import (
     lane_numbers,
     zeros,
 )
-from roikernels._numba.warp.samples import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 
 _ROWS = MOST_SAMPLES * STRETCH  # among the addresses
 

@@ -18,9 +18,9 @@ from roikernels._numba.boxes.slabs import COLUMNS
 from roikernels._numba.boxes.taps import BoxTaps
 from roikernels._numba.geometry import upright, warps
 from roikernels._numba.geometry.checks import accept_boxes as accept_boxes
+from roikernels._numba.grids import GRID, NO_MASK, Grids
 from roikernels._numba.jit import kernel, plain
 from roikernels._numba.simd.memory import assign, get
-from roikernels._numba.warp.samples import GRID, NO_MASK, Grids
 
 _BUDGET = 2**19  # taps in a batch, which take 8 bytes each
 _NO_LEVELS = np.empty(0, INT64)

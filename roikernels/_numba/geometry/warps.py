@@ -12,9 +12,9 @@ from roikernels._core.geometry import Size
 from roikernels._geometry.warps import LEAST_DEPTH, Perspective, Rotated, WarpGeometry
 from roikernels._numba.boxes.slabs import LEFT, LONGEST, READS
 from roikernels._numba.geometry.upright import round_half_away
+from roikernels._numba.grids import GRID, IMAGE, clipped
 from roikernels._numba.jit import implements, inline, kernel, plain
 from roikernels._numba.simd.memory import assign, get
-from roikernels._numba.warp.samples import GRID, IMAGE, clipped
 
 Matrix = tuple[float, ...]  # all but the last of its nine numbers, which is 1 unless all are 0
 Grid = tuple[int, ...]  # as a row of `Grids.grid`, up to its image

@@ -25,11 +25,7 @@ from roikernels._numba.boxes.slabs import (
     summarise,
 )
 from roikernels._numba.boxes.spreading import add_to, spread, spread_box
-from roikernels._numba.jit import implements, inline, plain
-from roikernels._numba.simd.memory import fetch, flat, get, load, store
-from roikernels._numba.simd.vectors import Vector, fma, where, width
-from roikernels._numba.warp import pictures
-from roikernels._numba.warp.samples import (
+from roikernels._numba.grids import (
     EACH_U,
     EACH_V,
     FIRST_ROW,
@@ -45,6 +41,10 @@ from roikernels._numba.warp.samples import (
     line_of,
     locate,
 )
+from roikernels._numba.jit import implements, inline, plain
+from roikernels._numba.simd.memory import fetch, flat, get, load, store
+from roikernels._numba.simd.vectors import Vector, fma, where, width
+from roikernels._numba.warp import pictures
 
 # The scratch holds six tables of one stretch each, and then the sums of one row of bins.
 _ROW, _COLUMN, _WEIGHTS, _LINE = (n * STRETCH for n in (0, 1, 2, 6))

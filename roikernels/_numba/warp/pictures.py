@@ -13,8 +13,8 @@ from roikernels._numba import tape
 from roikernels._numba.boxes.slabs import Summary
 from roikernels._numba.crop.plans import plan_sampling
 from roikernels._numba.crop.sampling import Bins, sample_warped
+from roikernels._numba.grids import Grids
 from roikernels._numba.simd.memory import flat, memory_of
-from roikernels._numba.warp.samples import Grids
 
 _MOST_CHANNELS, _LEAST_COLUMNS = 4, 3
 
