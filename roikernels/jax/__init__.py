@@ -19,8 +19,7 @@ import typing
 from roikernels._ops.crops import Crops as Crops
 from roikernels._ops.operators import RECORDS
 from roikernels._ops.perspective import Rectified as Rectified
-from roikernels.jax._functions import function_of
-from roikernels.jax._overlaps import with_any_size
+from roikernels.jax._functions import function_of, with_any_size
 
 __all__ = ["Crops", "Rectified", *sorted(RECORDS)]
 

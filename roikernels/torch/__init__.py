@@ -3,25 +3,20 @@
 from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
 from roikernels.torch import vision
-from roikernels.torch._attention import deformable_attention
-from roikernels.torch._crops import crop
-from roikernels.torch._deformable import DeformablePSRoIPool
 from roikernels.torch._export.portable import decompositions
-from roikernels.torch._modules import (
-    MultiScaleRoIAlign,
-    PrRoIPool,
-    PSRoIAlign,
-    PSRoIPool,
-    RoIAlign,
-    RoIAlignRotated,
-    RoIPerspectiveTransform,
-    RoIPool,
-)
-from roikernels.torch._overlaps import box_iou, box_iou_rotated, nms, nms_rotated
-from roikernels.torch._precise import PrRoIPool2D
-from roikernels.torch._regions import (
+from roikernels.torch._functions import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    box_iou,
+    box_iou_rotated,
+    crop,
+    deformable_attention,
     deformable_psroi_pool,
+    max_pool,
     multiscale_roi_align,
+    nms,
+    nms_rotated,
     prroi_pool,
     psroi_align,
     psroi_pool,
@@ -30,8 +25,19 @@ from roikernels.torch._regions import (
     roi_perspective_transform,
     roi_pool,
 )
+from roikernels.torch._modules import (
+    DeformablePSRoIPool,
+    MultiScaleRoIAlign,
+    PrRoIPool,
+    PrRoIPool2D,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIAlignRotated,
+    RoIPerspectiveTransform,
+    RoIPool,
+)
 from roikernels.torch._stored import release_0_1
-from roikernels.torch._windows import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 __all__ = [
     "Crops",

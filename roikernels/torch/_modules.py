@@ -1,14 +1,19 @@
 """The RoI operators as modules without parameters."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from roikernels._inputs import limits, options
+from roikernels._ops.psroi import describe_deformable
 from roikernels._ops.window_call import Sizes
-from roikernels.torch import _regions
-from roikernels.torch._regions import Boxes, Indices
+from roikernels.torch import _functions
+from roikernels.torch._functions import Boxes, Indices
+from roikernels.torch._ops import calls
 
 
 class Configured(nn.Module):
@@ -53,7 +58,7 @@ class _Pooler(Configured):
         return self._function(x, boxes, **images, **self._options())
 
 
-class RoIAlign(_Pooler, function=_regions.roi_align):
+class RoIAlign(_Pooler, function=_functions.roi_align):
     """`roikernels.roi_align` as a module, called with `(x, boxes)`.
 
     Examples
@@ -76,7 +81,7 @@ class RoIAlign(_Pooler, function=_regions.roi_align):
         super().__init__(output_size, spatial_scale, sampling_ratio, aligned, channel_axis)
 
 
-class PSRoIAlign(_Pooler, function=_regions.psroi_align):
+class PSRoIAlign(_Pooler, function=_functions.psroi_align):
     """`roikernels.psroi_align` as a module, called with `(x, boxes)`.
 
     Examples
@@ -97,7 +102,7 @@ class PSRoIAlign(_Pooler, function=_regions.psroi_align):
         super().__init__(output_size, spatial_scale, sampling_ratio, channel_axis)
 
 
-class MultiScaleRoIAlign(_Pooler, function=_regions.multiscale_roi_align):
+class MultiScaleRoIAlign(_Pooler, function=_functions.multiscale_roi_align):
     """`roikernels.multiscale_roi_align` as a module, called with `(x, boxes)` and any `levels=`.
 
     Examples
@@ -144,7 +149,7 @@ class MultiScaleRoIAlign(_Pooler, function=_regions.multiscale_roi_align):
         return self._function(x, boxes, levels=levels, **images, **self._options())
 
 
-class RoIAlignRotated(_Pooler, function=_regions.roi_align_rotated):
+class RoIAlignRotated(_Pooler, function=_functions.roi_align_rotated):
     """`roikernels.roi_align_rotated` as a module, called with `(x, boxes)`.
 
     Examples
@@ -169,7 +174,7 @@ class RoIAlignRotated(_Pooler, function=_regions.roi_align_rotated):
         )
 
 
-class RoIPool(_Pooler, function=_regions.roi_pool):
+class RoIPool(_Pooler, function=_functions.roi_pool):
     """`roikernels.roi_pool` as a module, called with `(x, boxes)`.
 
     Examples
@@ -185,7 +190,7 @@ class RoIPool(_Pooler, function=_regions.roi_pool):
         super().__init__(output_size, spatial_scale, channel_axis)
 
 
-class PSRoIPool(_Pooler, function=_regions.psroi_pool):
+class PSRoIPool(_Pooler, function=_functions.psroi_pool):
     """`roikernels.psroi_pool` as a module, called with `(x, boxes)`.
 
     Examples
@@ -206,7 +211,7 @@ class PSRoIPool(_Pooler, function=_regions.psroi_pool):
         super().__init__(output_size, spatial_scale, convention, channel_axis)
 
 
-class PrRoIPool(_Pooler, function=_regions.prroi_pool):
+class PrRoIPool(_Pooler, function=_functions.prroi_pool):
     """`roikernels.prroi_pool` as a module, called with `(x, boxes)`.
 
     Examples
@@ -227,7 +232,7 @@ class PrRoIPool(_Pooler, function=_regions.prroi_pool):
         super().__init__(output_size, spatial_scale, position_sensitive, channel_axis)
 
 
-class RoIPerspectiveTransform(_Pooler, function=_regions.roi_perspective_transform):
+class RoIPerspectiveTransform(_Pooler, function=_functions.roi_perspective_transform):
     """`roikernels.roi_perspective_transform` as a module, called with `(x, boxes)`.
 
     Examples
@@ -247,3 +252,142 @@ class RoIPerspectiveTransform(_Pooler, function=_regions.roi_perspective_transfo
         channel_axis: int = 1,
     ) -> None:
         super().__init__(output_size, spatial_scale, keep_aspect, channel_axis)
+
+
+class PrRoIPool2D(Configured):
+    """`prroi_pool` with the interface that ATOM and DiMP use, called with `(features, rois)`.
+
+    The result is contiguous, so that `.view` works on it. A tracker's boxes can leave the map or
+    turn inside out while they are refined, so there is no `BoxWarning`.
+
+    Parameters
+    ----------
+    pooled_height, pooled_width : int
+        The bins per box.
+    spatial_scale : float
+        Multiplies box coordinates to give map pixels, such as 1/16.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> rois = torch.tensor([[0.0, 0, 0, 4, 4]], requires_grad=True)
+    >>> rkt.PrRoIPool2D(1, 1, 0.5)(torch.arange(16.0).reshape(1, 1, 4, 4), rois).sum().backward()
+    >>> rois.grad
+    tensor([[0.0000, 0.2500, 1.0000, 0.2500, 1.0000]])
+    """
+
+    def __init__(self, pooled_height: int, pooled_width: int, spatial_scale: float) -> None:
+        super().__init__(
+            pooled_height=int(pooled_height),
+            pooled_width=int(pooled_width),
+            spatial_scale=float(spatial_scale),
+        )
+
+    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        """Pool (K, 5) rows of image, x1, y1, x2, y2 from (N, C, H, W) features."""
+        height, width, scale = self._options().values()
+        given = (height, width), scale, False
+        return calls.pool("prroi_pool", features, rois, given, drop_in=True)
+
+
+class DeformablePSRoIPool(Configured):
+    """Pool each box, predict an offset for each bin from that, and pool again with the offsets.
+
+    It is called with `(x, boxes)`. The predictor's last layer starts at zero, so a new module
+    pools exactly as `deformable_psroi_pool` does without offsets.
+
+    Parameters
+    ----------
+    in_channels : int
+        The channels of `x`, C_out * GH * GW.
+    output_size : int or (int, int)
+        The bins per box, (PH, PW).
+    hidden_features : int
+        The width of the predictor's hidden layer.
+    spatial_scale, group_size, sample_per_part, trans_std, convention, channel_axis
+        As in `roikernels.deformable_psroi_pool`. With `group_size=1` every channel is pooled.
+
+    Attributes
+    ----------
+    predictor : torch.nn.Sequential
+        From a box's flattened (C_out, PH, PW) values to its flattened (2, PH, PW) offsets.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> pool = rkt.DeformablePSRoIPool(8, 3, group_size=1, sample_per_part=2)
+    >>> x, boxes = torch.rand(1, 8, 16, 16), torch.tensor([[2.0, 2, 12, 9]])
+    >>> plain = rkt.deformable_psroi_pool(x, boxes, None, 3, group_size=1, sample_per_part=2)
+    >>> torch.equal(pool(x, boxes), plain)
+    True
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        output_size: Sizes,
+        *,
+        hidden_features: int = 256,
+        spatial_scale: float = 1.0,
+        group_size: Sizes | None = None,
+        sample_per_part: int = 1,
+        trans_std: float = 0.1,
+        convention: str = "paddle",
+        channel_axis: int = 1,
+    ) -> None:
+        checked = describe_deformable(
+            output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
+        )
+        super().__init__(
+            output_size=checked.size,
+            spatial_scale=spatial_scale,
+            group_size=checked.groups,
+            sample_per_part=sample_per_part,
+            trans_std=trans_std,
+            convention=convention,
+            channel_axis=options.channel_axis(channel_axis),
+        )
+        self.in_channels = options.integer(in_channels, "in_channels", 1, limits.RESULT_BYTES)
+        hidden = options.integer(hidden_features, "hidden_features", 1, limits.RESULT_BYTES)
+        bins, groups = math.prod(checked.size), math.prod(checked.groups)
+        if self.in_channels % groups:
+            raise ValueError(
+                f"in_channels must be a multiple of {groups} for group_size {checked.groups}, "
+                f"got {in_channels}. With group_size=1 every bin reads every channel"
+            )
+        last = nn.Linear(hidden, 2 * bins)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.predictor = nn.Sequential(
+            nn.Linear(self.in_channels // groups * bins, hidden), nn.ReLU(), last
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "convention" not in state:  # pickled by release 0.1.0
+            *names, last = state["_option_names"]
+            state = state | {"convention": "paddle", "_option_names": (*names, "convention", last)}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def forward(
+        self,
+        x: Tensor,
+        boxes: Boxes,
+        *,
+        image_index: Indices = None,
+        boxes_per_image: Indices = None,
+    ) -> Tensor:
+        """Pool `boxes` from `x`, in any of the forms that the function takes."""
+        given = {"image_index": image_index, "boxes_per_image": boxes_per_image, **self._options()}
+        plain = _functions.deformable_psroi_pool(x, boxes, None, **given).movedim(
+            given["channel_axis"], 1
+        )
+        _check_channels(x, given["channel_axis"], self.in_channels)
+        shape = 2, plain.shape[2], plain.shape[3]
+        offsets = self.predictor(plain.flatten(1)).unflatten(1, shape)
+        return _functions.deformable_psroi_pool(x, boxes, offsets, **given)
+
+
+@torch.fx.wrap
+def _check_channels(x: Tensor, channel_axis: int, channels: int) -> None:
+    if x.shape[channel_axis] != channels:
+        raise ValueError(f"x must have in_channels={channels} channels, got shape {tuple(x.shape)}")

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch import _attention
 from roikernels.torch._export.portable import is_served
+from roikernels.torch._functions import deformable_attention
+from roikernels.torch._ops import attention
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -34,7 +35,7 @@ def ms_deform_attn_forward(
     The levels follow one another, so `level_start_index` is not read. Nor is `im2col_step`: any
     batch size works.
     """
-    return _attention.deformable_attention(value, shapes, locations, weights)
+    return deformable_attention(value, shapes, locations, weights)
 
 
 def ms_deform_attn_backward(
@@ -50,8 +51,8 @@ def ms_deform_attn_backward(
     if not is_served([value]):
         with torch.enable_grad():
             given = [tensor.detach().requires_grad_() for tensor in (value, locations, weights)]
-            output = _attention.deformable_attention(given[0], shapes, given[1], given[2])
+            output = deformable_attention(given[0], shapes, given[1], given[2])
         return list(torch.autograd.grad(output, given, grad_output))
-    table, sizes = _attention.read_shapes(shapes)
+    table, sizes = attention.read_shapes(shapes)
     arguments = grad_output, value, table, locations, weights, sizes, None, value.shape, [True] * 3
-    return list(_attention.GRADIENTS.overload(*arguments))
+    return list(attention.GRADIENTS.overload(*arguments))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from roikernels.torch._attention import deformable_attention
+from roikernels.torch._functions import deformable_attention
 
 __all__ = ["swap_attention"]
 

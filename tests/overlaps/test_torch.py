@@ -13,8 +13,9 @@ from torchvision import ops
 
 import roikernels
 import roikernels.torch as rkt
-from roikernels.torch import _overlaps, vision
+from roikernels.torch import vision
 from roikernels.torch._export import portable
+from roikernels.torch._ops import overlaps
 from tests.overlaps.boxes import ROTATED, UPRIGHT, both_kinds, scores_of
 from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
 
@@ -63,7 +64,7 @@ def test_eager_in_every_way(kind, size):
     assert_close(torch.fx.symbolic_trace(Detector(kind, size))(*given), want)
     with (
         patch.object(portable, "_SERVED", set()),
-        patch.object(_overlaps, "is_direct", lambda *_: False),
+        patch.object(overlaps, "is_direct", lambda *_: False),
     ):
         iou = kind.functions(rkt)[0](boxes, boxes[want[0]], over="first")
     assert_close(iou, want[1])
@@ -72,7 +73,7 @@ def test_eager_in_every_way(kind, size):
 def test_a_device_without_kernels_suppresses_on_the_host():
     given = candidates(40)
     assert_close(
-        _overlaps._suppression_on_host(*given, 0.3, 25, None, False),
+        overlaps._suppression_on_host(*given, 0.3, 25, None, False),
         expected(UPRIGHT, 25, *given)[0],
     )
 

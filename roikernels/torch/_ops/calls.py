@@ -52,6 +52,22 @@ def pool(
 
 
 @torch.fx.wrap
+def pool_as_drop_in(name: str, x: Any, boxes: Any, given: tuple[Any, ...], *inputs: Any) -> Tensor:
+    """Run an operator with no box gradient, no `BoxWarning` and a contiguous result."""
+    if isinstance(boxes, (list, tuple)):
+        boxes = [_detached(part) for part in boxes]
+        first = x[0] if isinstance(x, list) and x else x
+        if boxes and isinstance(boxes[0], Tensor) and isinstance(first, Tensor) and first.ndim == 4:
+            # torchvision lets the list stop short of the last image.
+            boxes += [boxes[0][:0] for _ in range(first.shape[0] - len(boxes))]
+    return pool(name, x, _detached(boxes), given, 1, None, None, *inputs, drop_in=True)
+
+
+def _detached(boxes: Any) -> Any:
+    return bare(boxes).detach() if isinstance(boxes, Tensor) else boxes
+
+
+@torch.fx.wrap
 def pool_windows(
     name: str, x: Any, given: tuple[Any, ...], channel_axis: Any, return_indices: Any = False
 ) -> Tensor | Any:

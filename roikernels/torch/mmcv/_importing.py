@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from roikernels.torch._attention import deformable_attention
+from roikernels.torch._functions import deformable_attention
 from roikernels.torch.mmcv import _attention, _convolution, _focal_loss, _overlaps, _pooling
 
 EXTENSION = "mmcv._ext"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roikernels.torch._export import overlaps as plain
-from roikernels.torch._overlaps import measure, suppress
+from roikernels.torch._ops.overlaps import measure, suppress
 from roikernels.torch.mmcv._results import fill, widened
 
 __all__ = ["bbox_overlaps", "box_iou_rotated", "nms", "nms_rotated"]

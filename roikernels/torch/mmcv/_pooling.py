@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from roikernels.torch._drop_in import pool
 from roikernels.torch._ops.autograd import OPS
+from roikernels.torch._ops.calls import pool_as_drop_in
 from roikernels.torch.mmcv._results import fill
 
 __all__ = [
@@ -70,7 +70,7 @@ def roi_align_forward(
     *options: Any,
     **named: Any,
 ) -> None:
-    fill(output, pool("roi_align", input, rois, _align_options(*options, **named)))
+    fill(output, pool_as_drop_in("roi_align", input, rois, _align_options(*options, **named)))
 
 
 def roi_align_backward(
@@ -100,7 +100,10 @@ def _rotated_options(
 def roi_align_rotated_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    fill(output, pool("roi_align_rotated", input, rois, _rotated_options(*options, **named)))
+    fill(
+        output,
+        pool_as_drop_in("roi_align_rotated", input, rois, _rotated_options(*options, **named)),
+    )
 
 
 def roi_align_rotated_backward(
@@ -116,7 +119,7 @@ def _precise_options(pooled_height: int, pooled_width: int, spatial_scale: float
 def prroi_pool_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    fill(output, pool("prroi_pool", input, rois, _precise_options(*options, **named)))
+    fill(output, pool_as_drop_in("prroi_pool", input, rois, _precise_options(*options, **named)))
 
 
 def prroi_pool_backward(
@@ -162,7 +165,7 @@ def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
     name, given, inputs = _deformable_call(offset, *options, **named)
-    fill(output, pool(name, input, rois, given, *inputs))
+    fill(output, pool_as_drop_in(name, input, rois, given, *inputs))
 
 
 def deform_roi_pool_backward(

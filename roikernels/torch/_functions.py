@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import _register_namedtuple
 
+from roikernels._inputs import options
+from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
+from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._ops import calls
+from roikernels.torch._ops import attention, calls, crops, overlaps
 
 Indices = Tensor | Sequence[int] | None
 Boxes = Tensor | Sequence[Any]
@@ -256,3 +260,209 @@ def roi_perspective_transform(
     others = channel_axis, image_index, boxes_per_image
     results = calls.pool("roi_perspective_transform", x, boxes, given, *others)
     return cast(Rectified, results)
+
+
+def max_pool(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    channel_axis: int = 1,
+) -> Any:
+    """`roikernels.max_pool` on tensors.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> x = torch.tensor([[[1.0, 3, 2, 0, 4]]])
+    >>> rkt.max_pool(x, 3, 2, 1, return_indices=True)
+    (tensor([[[3., 3., 4.]]]), tensor([[[1, 1, 4]]]))
+    """
+    given = kernel_size, stride, padding, dilation, ceil_mode
+    return calls.pool_windows("max_pool", x, given, channel_axis, return_indices)
+
+
+def avg_pool(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+    channel_axis: int = 1,
+) -> Tensor:
+    """`roikernels.avg_pool` on tensors. Unlike PyTorch's, it leaves padding out by default.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> x = torch.tensor([[[1.0, 3, 2, 0, 4]]])
+    >>> rkt.avg_pool(x, 2, ceil_mode=True)
+    tensor([[[2., 1., 4.]]])
+    """
+    given = kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override
+    return calls.pool_windows("avg_pool", x, given, channel_axis)
+
+
+def adaptive_max_pool(
+    x: Tensor, output_size: Sizes, *, return_indices: bool = False, channel_axis: int = 1
+) -> Any:
+    """`roikernels.adaptive_max_pool` on tensors.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> x = torch.tensor([[[1.0, 3, 2, 0, 4]]])
+    >>> rkt.adaptive_max_pool(x, 2)
+    tensor([[[3., 4.]]])
+    """
+    return calls.pool_windows("adaptive_max_pool", x, (output_size,), channel_axis, return_indices)
+
+
+def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, channel_axis: int = 1) -> Tensor:
+    """`roikernels.adaptive_avg_pool` on tensors.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> x = torch.tensor([[[1.0, 3, 2, 0, 4]]])
+    >>> rkt.adaptive_avg_pool(x, 1)
+    tensor([[[2.]]])
+    """
+    return calls.pool_windows("adaptive_avg_pool", x, (output_size,), channel_axis)
+
+
+def deformable_attention(
+    value: Tensor,
+    shapes: Any,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points_per_level: Sequence[int] | None = None,
+) -> Tensor:
+    """`roikernels.deformable_attention`, differentiable in `value`, `locations` and `weights`.
+
+    Under autocast each keeps its type, and positions and sums are at least float32.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> value = torch.rand(2, 8 * 8 + 4 * 4, 8, 32, requires_grad=True)
+    >>> locations, weights = torch.rand(2, 100, 8, 2, 4, 2), torch.rand(2, 100, 8, 2, 4)
+    >>> rkt.deformable_attention(value, [(8, 8), (4, 4)], locations, weights).shape
+    torch.Size([2, 100, 256])
+    """
+    return attention.attend(value, shapes, locations, weights, points_per_level)
+
+
+def box_iou(boxes: Tensor, others: Any, *, paired: bool = False, over: str = "union") -> Tensor:
+    """`roikernels.box_iou` on tensors. It has no gradient, which `vision.box_iou` has.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> rkt.box_iou(torch.tensor([[0.0, 0, 4, 4]]), torch.tensor([[0.0, 0, 4, 2], [2, 2, 4, 4]]))
+    tensor([[0.5000, 0.2500]])
+    """
+    return overlaps.measure(boxes, others, paired, over, None)
+
+
+def box_iou_rotated(
+    boxes: Tensor,
+    others: Any,
+    *,
+    paired: bool = False,
+    over: str = "union",
+    clockwise: bool = False,
+) -> Tensor:
+    """`roikernels.box_iou_rotated` on tensors. It has no gradient.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> rkt.box_iou_rotated(torch.tensor([[0.0, 0, 4, 2, 0]]), [[0, 0, 4, 2, torch.pi / 2]])
+    tensor([[0.3333]])
+    """
+    return overlaps.measure(boxes, others, paired, over, options.flag(clockwise, "clockwise"))
+
+
+def nms(
+    boxes: Tensor, scores: Any, iou_threshold: float, *, groups: Any = None, size: int | None = None
+) -> Tensor:
+    """`roikernels.nms` on tensors. A CUDA graph can capture it if it has a `size`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
+    >>> rkt.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), 0.5)
+    tensor([1, 2])
+    """
+    return overlaps.suppress(boxes, scores, iou_threshold, groups, size, None)
+
+
+def nms_rotated(
+    boxes: Tensor,
+    scores: Any,
+    iou_threshold: float,
+    *,
+    groups: Any = None,
+    size: int | None = None,
+    clockwise: bool = False,
+) -> Tensor:
+    """`roikernels.nms_rotated` on tensors. A CUDA graph can capture it if it has a `size`.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> boxes = torch.tensor([[0, 0, 10, 2, 0.0], [0, 0, 10, 2, 0.1], [0, 0, 10, 2, 1.5]])
+    >>> rkt.nms_rotated(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5, size=3)
+    tensor([ 0,  2, -1])
+    """
+    return overlaps.suppress(
+        boxes, scores, iou_threshold, groups, size, options.flag(clockwise, "clockwise")
+    )
+
+
+def crop(
+    image: Tensor,
+    output_size: Sizes,
+    *,
+    boxes: Boxes | None = None,
+    quads: Boxes | None = None,
+    matrices: Boxes | None = None,
+    keep_aspect: bool = False,
+    antialias: bool = True,
+    border: str = "constant",
+    fill: float | Sequence[float] = 0,
+    channels: Sequence[int] | None = None,
+    mean: float | Sequence[float] = 0.0,
+    std: float | Sequence[float] = 1.0,
+    dtype: str | torch.dtype = "float32",
+    channels_first: bool = True,
+    image_index: Indices = None,
+    boxes_per_image: Indices = None,
+) -> Crops:
+    """`roikernels.crop` on tensors. It has no gradient, and autocast leaves `dtype` as it is.
+
+    Pass a planar (C, H, W) picture as ``picture.permute(1, 2, 0)``, which is not copied.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> picture = torch.arange(16, dtype=torch.uint8).reshape(4, 4)
+    >>> rkt.crop(picture, 2, boxes=[[0, 0, 4, 4]], dtype=torch.float16).output[0, 0].tolist()
+    [[2.5, 4.5], [10.5, 12.5]]
+    """
+    given = {"keep_aspect": keep_aspect, "antialias": antialias, "border": border, "fill": fill}
+    given |= {"channels": channels, "mean": mean, "std": std}
+    given |= {"dtype": dtype, "channels_first": channels_first}
+    images = {"image_index": image_index, "boxes_per_image": boxes_per_image}
+    return crops.crop(image, (boxes, quads, matrices), images, output_size, given)

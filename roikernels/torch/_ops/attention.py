@@ -13,7 +13,7 @@ from roikernels._core.types import mean_type
 from roikernels._inputs import points
 from roikernels._ops import attention
 from roikernels._ops.attention import DEFORMABLE_ATTENTION
-from roikernels.torch._export.attention import attend
+from roikernels.torch._export.attention import attend as composition
 from roikernels.torch._ops.arguments import traced
 from roikernels.torch._ops.array_ops import ArrayOp, run
 from roikernels.torch._ops.calls import bare, require_tensor, to_tensor
@@ -108,7 +108,7 @@ FORWARD = ArrayOp(
     "Tensor",
     function=_forward,
     shapes=_forward_shapes,
-    composition=attend,
+    composition=composition,
     save=_save,
     differentiate=_differentiate,
 )
@@ -144,7 +144,7 @@ def read_shapes(shapes: Any) -> tuple[Tensor | None, list[Any]]:
 
 
 @torch.fx.wrap
-def _attend(value: Any, shapes: Any, locations: Any, weights: Any, counts: Any) -> Tensor | Any:
+def attend(value: Any, shapes: Any, locations: Any, weights: Any, counts: Any) -> Tensor | Any:
     if torch.compiler.is_compiling():
         counts = traced(counts, "points_per_level")
     table, sizes = read_shapes(shapes)
@@ -157,26 +157,3 @@ def _attend(value: Any, shapes: Any, locations: Any, weights: Any, counts: Any) 
         sizes,
         points.read_point_counts(counts),
     )
-
-
-def deformable_attention(
-    value: Tensor,
-    shapes: Any,
-    locations: Tensor,
-    weights: Tensor,
-    *,
-    points_per_level: Sequence[int] | None = None,
-) -> Tensor:
-    """`roikernels.deformable_attention`, differentiable in `value`, `locations` and `weights`.
-
-    Under autocast each keeps its type, and positions and sums are at least float32.
-
-    Examples
-    --------
-    >>> import torch, roikernels.torch as rkt
-    >>> value = torch.rand(2, 8 * 8 + 4 * 4, 8, 32, requires_grad=True)
-    >>> locations, weights = torch.rand(2, 100, 8, 2, 4, 2), torch.rand(2, 100, 8, 2, 4)
-    >>> rkt.deformable_attention(value, [(8, 8), (4, 4)], locations, weights).shape
-    torch.Size([2, 100, 256])
-    """
-    return _attend(value, shapes, locations, weights, points_per_level)

@@ -10,14 +10,12 @@ from torch.utils._pytree import _register_namedtuple
 from roikernels._inputs import options, pictures
 from roikernels._ops import crops
 from roikernels._ops.crops import CROP, Crops
-from roikernels._ops.window_call import Sizes
 from roikernels.torch._export import crops as plain
 from roikernels.torch._export.portable import example_size, quiet_tracer
 from roikernels.torch._ops.arguments import read_sizes, traced
 from roikernels.torch._ops.array_ops import ArrayOp, run
 from roikernels.torch._ops.calls import read_boxes, require_tensor, to_tensor
 from roikernels.torch._ops.memory import torch_type
-from roikernels.torch._regions import Boxes, Indices
 
 # Lets torch.export save a program that returns one.
 _register_namedtuple(Crops, serialized_type_name="roikernels.Crops")
@@ -92,7 +90,7 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
 
 
 @torch.fx.wrap
-def _crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[str, Any]) -> Crops:
+def crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[str, Any]) -> Crops:
     kind, chosen = crops.chosen_regions(*regions)
     pictures.check_picture_rank(tuple(require_tensor(image, "image").shape))
     boxes, sets = read_boxes(chosen, kind.as_points, kind.name)
@@ -124,40 +122,3 @@ def _crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[s
         options.flag(given["channels_first"], "channels_first"),
     )
     return Crops(*results)
-
-
-def crop(
-    image: Tensor,
-    output_size: Sizes,
-    *,
-    boxes: Boxes | None = None,
-    quads: Boxes | None = None,
-    matrices: Boxes | None = None,
-    keep_aspect: bool = False,
-    antialias: bool = True,
-    border: str = "constant",
-    fill: float | Sequence[float] = 0,
-    channels: Sequence[int] | None = None,
-    mean: float | Sequence[float] = 0.0,
-    std: float | Sequence[float] = 1.0,
-    dtype: str | torch.dtype = "float32",
-    channels_first: bool = True,
-    image_index: Indices = None,
-    boxes_per_image: Indices = None,
-) -> Crops:
-    """`roikernels.crop` on tensors. It has no gradient, and autocast leaves `dtype` as it is.
-
-    Pass a planar (C, H, W) picture as ``picture.permute(1, 2, 0)``, which is not copied.
-
-    Examples
-    --------
-    >>> import torch, roikernels.torch as rkt
-    >>> picture = torch.arange(16, dtype=torch.uint8).reshape(4, 4)
-    >>> rkt.crop(picture, 2, boxes=[[0, 0, 4, 4]], dtype=torch.float16).output[0, 0].tolist()
-    [[2.5, 4.5], [10.5, 12.5]]
-    """
-    given = {"keep_aspect": keep_aspect, "antialias": antialias, "border": border, "fill": fill}
-    given |= {"channels": channels, "mean": mean, "std": std}
-    given |= {"dtype": dtype, "channels_first": channels_first}
-    images = {"image_index": image_index, "boxes_per_image": boxes_per_image}
-    return _crop(image, (boxes, quads, matrices), images, output_size, given)

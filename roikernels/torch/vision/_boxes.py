@@ -12,7 +12,7 @@ from torch import Tensor
 
 from roikernels.torch._ops.calls import bare, require_tensor
 from roikernels.torch._ops.library import is_jit_tracing
-from roikernels.torch._overlaps import is_direct, measure, needs_derivative, suppress
+from roikernels.torch._ops.overlaps import is_direct, measure, needs_derivative, suppress
 
 
 def _scripted_batched_nms(

@@ -4,14 +4,16 @@ As there, `input` is (N, C, H, W), and boxes are (K, 5) as image, x1, y1, x2, y2
 per image. Results are contiguous, boxes get no gradient, and odd boxes give no warning.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from roikernels._ops.window_call import Sizes
-from roikernels.torch import _drop_in
 from roikernels.torch._export import script
 from roikernels.torch._modules import Configured
-from roikernels.torch._pyramid import MultiScaleRoIAlign, _LevelMapper
-from roikernels.torch._vision_boxes import batched_nms, box_iou, nms
+from roikernels.torch._ops import calls
+from roikernels.torch.vision._boxes import batched_nms, box_iou, nms
+from roikernels.torch.vision._pyramid import MultiScaleRoIAlign, _LevelMapper
 
 __all__ = [
     "MultiScaleRoIAlign",
@@ -35,7 +37,7 @@ batched_nms.__module__ = box_iou.__module__ = nms.__module__ = __name__
 
 def roi_align(
     input: Tensor,
-    boxes: _drop_in.Rois,
+    boxes: Tensor | Sequence[Tensor],
     output_size: Sizes,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
@@ -51,11 +53,11 @@ def roi_align(
     [[2.5, 3.5], [6.5, 7.5]]
     """
     given = output_size, spatial_scale, sampling_ratio, aligned
-    return _drop_in.pool("roi_align", input, boxes, given)
+    return calls.pool_as_drop_in("roi_align", input, boxes, given)
 
 
 def roi_pool(
-    input: Tensor, boxes: _drop_in.Rois, output_size: Sizes, spatial_scale: float = 1.0
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
     """`roikernels.roi_pool` with torchvision's arguments.
 
@@ -67,12 +69,12 @@ def roi_pool(
     [[5.0, 7.0], [13.0, 15.0]]
     """
     given = output_size, spatial_scale
-    return _drop_in.pool("roi_pool", input, boxes, given)
+    return calls.pool_as_drop_in("roi_pool", input, boxes, given)
 
 
 def ps_roi_align(
     input: Tensor,
-    boxes: _drop_in.Rois,
+    boxes: Tensor | Sequence[Tensor],
     output_size: Sizes,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
@@ -87,11 +89,11 @@ def ps_roi_align(
     [[0.0, 5.0], [10.0, 15.0]]
     """
     given = output_size, spatial_scale, sampling_ratio
-    return _drop_in.pool("psroi_align", input, boxes, given)
+    return calls.pool_as_drop_in("psroi_align", input, boxes, given)
 
 
 def ps_roi_pool(
-    input: Tensor, boxes: _drop_in.Rois, output_size: Sizes, spatial_scale: float = 1.0
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
     """`roikernels.psroi_pool` with torchvision's arguments and `convention="torchvision"`.
 
@@ -103,7 +105,7 @@ def ps_roi_pool(
     [[0.0, 10.0], [21.0, 31.0]]
     """
     given = output_size, spatial_scale, "torchvision"
-    return _drop_in.pool("psroi_pool", input, boxes, given)
+    return calls.pool_as_drop_in("psroi_pool", input, boxes, given)
 
 
 for _function in roi_align, roi_pool, ps_roi_align, ps_roi_pool:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from roikernels._inputs import options
-from roikernels.torch._drop_in import pool
 from roikernels.torch._modules import Configured
-from roikernels.torch._ops.calls import bare, of_one_type
+from roikernels.torch._ops.calls import bare, of_one_type, pool_as_drop_in
 from roikernels.torch._ops.library import LIBRARY
 
 _EPS = 1e-6
@@ -170,17 +169,17 @@ def _pool_levels(
 ) -> Tensor:
     dtype, maps, scales = maps[0].dtype, of_one_type(maps), scales[: len(maps)]
     if len(maps) == 1:
-        return pool("roi_align", maps[0], boxes, (size, scales[0], samples, False))
+        return pool_as_drop_in("roi_align", maps[0], boxes, (size, scales[0], samples, False))
     given = size, scales, samples, False
     if type(mapper) is _LevelMapper and mapper.is_built_in(scales):
         rule = mapper.s0, mapper.lvl0
-        return pool("multiscale_roi_align", maps, boxes, (*given, *rule), None).to(dtype)
+        return pool_as_drop_in("multiscale_roi_align", maps, boxes, (*given, *rule), None).to(dtype)
 
     # Where the pyramid has gaps, torchvision still counts one map per level from the finest, and
     # gives zeros for a box whose count runs past the last map. Trained models expect that.
     wanted = mapper(boxes)
     levels = wanted.clamp(0, len(maps) - 1)
-    pooled = pool("multiscale_roi_align", maps, boxes, (*given, 1.0, 0), levels)
+    pooled = pool_as_drop_in("multiscale_roi_align", maps, boxes, (*given, 1.0, 0), levels)
     missing = (levels != wanted).to(pooled.device, non_blocking=True)
     return pooled.masked_fill(missing[:, None, None, None], 0).to(dtype)
 
