@@ -11,7 +11,6 @@ other integer type or bool. Sums and positions are float64 when the result is, e
 upstream gradient has the type of the features' gradient, or that of the sums.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from roikernels._core.crop import CropEngine
@@ -30,14 +29,6 @@ class HostBoxes(NamedTuple):
     coordinates: HostArray  # (K, 4, 5 or 8), in the job's `real`
     image: HostArray  # (K,) int64
     level: HostArray | None  # (K,) int64; None when there is one map
-
-
-WindowStep = Callable[[Any, Any, Any], object]  # takes only the arrays of a window call
-# Takes float64 rows, their images unless those are the first column, the geometry, the maps'
-# shapes, `real` and `quiet`. Gives None for boxes that may need an error or a warning.
-BoxTest = Callable[
-    [HostArray, HostArray | None, RoiGeometry, tuple[Shape, ...], DType, bool], HostBoxes | None
-]
 
 
 class DeviceBoxes(NamedTuple):
@@ -100,9 +91,6 @@ class Backend(Protocol[A]):
     def zero(self, target: A) -> None:
         """Fill a dense array with zeros."""
 
-    def box_test(self) -> BoxTest | None:
-        """A quicker way to check boxes in host memory, if it has one."""
-
     def roi_engine(self, job: RoiJob) -> RoiEngine[A]:
         """Prepare the boxes, once for all directions."""
 
@@ -112,11 +100,8 @@ class Backend(Protocol[A]):
 
     def window_forward(
         self, window: Window, x: A, out: A, indices: A | None, channels_last: bool
-    ) -> WindowStep | None:
-        """Pool `x` into `out`. `indices` is int64, flat over the spatial axes of `x`.
-
-        It may return what does the same, with nothing left to plan, for other such arrays.
-        """
+    ) -> None:
+        """Pool `x` into `out`. `indices` is int64, flat over the spatial axes of `x`."""
 
     def window_backward(
         self, window: Window, grad: A, indices: A | None, grad_x: A, channels_last: bool

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain, groupby
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from roikernels._core.backend import BoxTest, HostBoxes, RoiEngine, RoiJob, WindowStep
+from roikernels._core.backend import HostBoxes, RoiEngine, RoiJob
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
-from roikernels._core.geometry import RoiGeometry, Size, Window
+from roikernels._core.geometry import Size, Window
 from roikernels._core.overlap import OverlapEngine
 from roikernels._core.points import PointsEngine
 from roikernels._core.types import BOOL, FLOAT64, LONG_SUM, UINT8, quietly, sum_type
@@ -58,15 +57,6 @@ class CpuBackend:
         if sums is not target:
             self.copy(sums, target)
 
-    def box_test(self) -> BoxTest | None:
-        return self.engines.geometry.accept_boxes
-
-    def tape(self, geometry: RoiGeometry, dtype: DType, earlier: Any) -> Any:
-        """A `Tape`, unless the back end, the engine or the type takes steps that none records."""
-        has_numpy_steps = geometry.engine() == "deformable" or dtype == BOOL
-        new_tape = None if has_numpy_steps else self.engines.geometry.new_tape
-        return new_tape and new_tape(earlier)
-
     def roi_engine(self, job: RoiJob) -> RoiEngine[HostArray]:
         return _ENGINES[job.geometry.engine()](self, job)
 
@@ -86,11 +76,8 @@ class CpuBackend:
         out: HostArray,
         indices: HostArray | None,
         channels_last: bool,
-    ) -> WindowStep:
-        step = self.engines.window.forward(window, _comparable(x), out, indices, channels_last)
-        if step and x.dtype != BOOL:
-            return step
-        return partial(self.window_forward, window, channels_last=channels_last)
+    ) -> None:
+        self.engines.window.forward(window, _comparable(x), out, indices, channels_last)
 
     def window_backward(
         self,

@@ -4,12 +4,12 @@ Their arrays are as `_core/backend.py` says. The gradients of boxes' features ar
 sums, and a window is told that `dtype`. Given `crowding`, an engine keeps its own long sums right.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from roikernels._core import loading
-from roikernels._core.backend import BoxTest, HostBoxes, WindowStep
+from roikernels._core.backend import HostBoxes
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
@@ -32,10 +32,6 @@ class CopyLoops(Protocol):
 class GeometryLoops(Protocol):
     """The batches are those of whole boxes, and then the parts of any that are too large."""
 
-    @property
-    def accept_boxes(self) -> BoxTest | None: ...
-    @property
-    def new_tape(self) -> Callable[[Any], Any] | None: ...
     def tap_batches(
         self,
         geometry: UprightGeometry,
@@ -88,7 +84,7 @@ class DeformableLoops(Protocol):
 class WindowLoops(Protocol):
     def forward(
         self, window: Window, x: HostArray, out: HostArray, indices: MaybeArray, channels_last: bool
-    ) -> WindowStep | None: ...
+    ) -> None: ...
     def backward(
         self,
         window: Window,

@@ -42,9 +42,6 @@ class CudaBackend:
     def zero(self, target: DeviceArray) -> None:
         copying.zero(self.runtime, target)
 
-    def box_test(self) -> None:
-        return None
-
     def roi_engine(self, job: RoiJob) -> RoiEngine[DeviceArray]:
         return _ENGINES[job.geometry.engine()](self.runtime, job)
 

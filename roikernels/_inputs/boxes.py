@@ -24,18 +24,6 @@ from roikernels._inputs.box_forms import BoxForm
 _CHOSEN_ON_GPU = "levels that the host cannot read"
 
 
-def read_rows(form: BoxForm, images: int, name: str = "boxes") -> tuple[HostArray, Any] | None:
-    """Host boxes and their images as a `BoxTest` takes them, if they are of the usual forms."""
-    parts: list[Any] = form.parts
-    if form.levels is not None or not form.total or (form.has_image_column and parts[1:]):
-        return None
-    if any(part.dtype.itemsize > 8 for part in parts):  # float64 may not hold them
-        return None
-    with np.errstate(all="ignore"):
-        image = None if form.has_image_column else _images(form, images, name)
-        return joined_rows(parts, FLOAT64), image
-
-
 def read_boxes(
     form: BoxForm,
     geometry: RoiGeometry,

@@ -4,43 +4,16 @@ import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 from roikernels._core.geometry import Size
 from roikernels._core.symbols import Symbol
 from roikernels._inputs import limits
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _LONGEST_ARRAY = 1024  # no option has more numbers, so a longer array is refused unread
 _LONGEST_AXIS = 2**62
 _HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory
-
-
-_SCALARS, _INTEGERS = {int, float, bool, str, type(None)}, {int}
-
-
-def are_exact(values: tuple[Any, ...]) -> bool:
-    """Whether any values that are equal to these and of the same types mean the same."""
-    if not _SCALARS.issuperset(map(type, values)):
-        for value in values:
-            is_sizes = type(value) is tuple and _INTEGERS.issuperset(map(type, value))
-            if not is_sizes and type(value) not in _SCALARS:
-                return False
-    return True
-
-
-def remembered(describe: F) -> F:
-    """Spares a function of options its checks, for those that it has seen."""
-    cached = lru_cache(maxsize=256, typed=True)(describe)
-
-    @wraps(describe)
-    def call(*values: Any) -> Any:
-        return (cached if are_exact(values) else describe)(*values)
-
-    return cast(F, call)
 
 
 class _Brief(reprlib.Repr):

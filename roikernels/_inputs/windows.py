@@ -81,7 +81,6 @@ class Adaptive:
         return Window(tuple(axes), maximum)
 
 
-@options.remembered
 def describe_sliding(
     rank: int,
     kernel_size: Any,
@@ -111,7 +110,6 @@ def describe_sliding(
     )
 
 
-@options.remembered
 def describe_adaptive(rank: int, output_size: Any) -> Adaptive:
     return Adaptive(options.per_axis(output_size, "output_size", rank, 1, limits.RESULT_BYTES))
 

@@ -12,7 +12,6 @@ import numpy as np
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.layout import channels_to_back, dense_strides, is_dense
 from roikernels._core.types import FLOAT32
-from roikernels._numba import tape
 from roikernels._numba.jit import kernel, plain, routine
 from roikernels._numba.simd.memory import (
     BLOCK,
@@ -24,6 +23,7 @@ from roikernels._numba.simd.memory import (
     transpose_block,
 )
 from roikernels._numba.simd.vectors import Lanes, lanes_of, zeros
+from roikernels._numba.threads import run_shared
 
 _TILE = 128  # rows and columns of one work item: two such tiles fit the L2 cache
 _SMALL = 2**15  # elements that NumPy copies in less time than it takes to load a kernel
@@ -97,14 +97,14 @@ def copy(source: HostArray, target: HostArray) -> None:
         names = {source.dtype.name, target.dtype.name}
         if names in ({"float32", "float16"}, {"float32", "bfloat16"}) and _is_dense(target, last):
             arguments = flat(source), flat(target), lanes_of(FLOAT32, 16)
-            return tape.share(_cast, -(-source.size // _CAST), 2 * source.size, *arguments)
+            return run_shared(_cast, -(-source.size // _CAST), 2 * source.size, *arguments)
         if len(names) == 1 and _is_dense(target, not last):
             channels, pixels = source.shape[1], source[0, 0].size
             rows, columns = (pixels, channels) if last else (channels, pixels)
             items = len(source) * -(-rows // _TILE) * -(-columns // _TILE)
             arguments = flat(source), flat(target), rows, columns  # type: ignore[assignment]
-            return tape.share(_transpose_matrices, items, 2 * source.size, *arguments)
-    return tape.do(_copy_by_numpy, source, target)
+            return run_shared(_transpose_matrices, items, 2 * source.size, *arguments)
+    return _copy_by_numpy(source, target)
 
 
 def _copy_by_numpy(source: HostArray, target: HostArray) -> None:

@@ -9,7 +9,6 @@ from roikernels._geometry.batches import Batch, TapBatches
 from roikernels._geometry.taps import Taps
 from roikernels._numpy.bins import bin_groups, by_bin
 from roikernels._numpy.indexing import add_at, flat, pieces
-from roikernels._numpy.maxima import may_miss_a_tie
 
 # A crop of this many elements repays some NumPy calls of its own, and one of more takes too much
 # scratch for them.
@@ -17,23 +16,21 @@ _LARGE_CROP, _HUGE_CROP = 2**11, 2**20
 
 
 def _pool_crop(image: HostArray, taps: Taps, starts: HostArray, out: HostArray) -> bool:
-    """One box, axis by axis. Returns False if it is unsuited, or that may have decided a tie."""
+    """Pool one box axis by axis, or return False if its bins do not suit that."""
     edges, ranges = (starts[: out.shape[1] + 1], starts[out.shape[1] :]), []
     for edge in edges:
         counts = np.diff(edge)
         if not counts.all() or counts.max() > len(counts):  # those are for bin_groups
             return False
         ranges.append((taps.pixel[edge[:-1]], counts - 1))
-    values = cells = image[
-        :, *[slice(first[0], first[-1] + last[-1] + 1) for first, last in ranges]
-    ]
-    if cells[:, 0].size * out.shape[1] > _HUGE_CROP:
+    values = image[:, *[slice(first[0], first[-1] + last[-1] + 1) for first, last in ranges]]
+    if values[:, 0].size * out.shape[1] > _HUGE_CROP:
         return False
     for axis, (first, last) in enumerate(ranges, 1):
         lines = (first - first[0] + np.minimum(last, tap) for tap in range(last.max() + 1))
         values = reduce(np.maximum, (values[(slice(None),) * axis + (line,)] for line in lines))
     out[...] = values
-    return not may_miss_a_tie(values, cells)
+    return True
 
 
 def _left_over(x: HostArray, batches: TapBatches, out: HostArray) -> TapBatches:
@@ -69,10 +66,7 @@ def forward(
             values = pixels[group.image[:, None, None], rows[:, :, None], columns[:, None]]
         values = values.reshape(len(top), -1, channels)
         if out is not None:
-            best = values.max(axis=1)
-            if may_miss_a_tie(best, values):
-                best = np.take_along_axis(values, values.argmax(axis=1)[:, None], 1)[:, 0]
-            by_bin(out)[group.box, group.number] = best
+            by_bin(out)[group.box, group.number] = values.max(axis=1)
         if argmax is not None:
             down, across = np.divmod(values.argmax(axis=1), wide)  # NaN wins here too
             row = group.image[:, None] * height + top + down

@@ -2,5 +2,3 @@
 
 from roikernels._geometry.batches import tap_batches as tap_batches
 from roikernels._geometry.batches import warp_batches as warp_batches
-
-accept_boxes = new_tape = None

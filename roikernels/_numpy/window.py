@@ -13,7 +13,6 @@ from roikernels._core.types import FLOAT64, LONG_SUM, quietly, sum_type
 from roikernels._geometry.ragged import equal_runs
 from roikernels._geometry.windows import divisors, is_whole, most_taps, taps_on_input, windows_over
 from roikernels._numpy.indexing import add_at, flat, pieces
-from roikernels._numpy.maxima import may_miss_a_tie
 from roikernels._numpy.tiling import Side, Tile, size, tiles
 
 _SHORT_KERNEL = 16  # up to here a pass per tap beats gathering the windows
@@ -121,10 +120,9 @@ def _search(x: HostArray, tile: Tile) -> tuple[HostArray, Any]:
     for side in reversed(tile):
         best = _maximum(x, side)
         cell = _winners(x, best, side)
-        x = np.take_along_axis(x, cell, side.dimension) if may_miss_a_tie(best, x) else best
         later = 0 if argmax is None else np.take_along_axis(argmax, cell, side.dimension)
         cell += side.cells.start
-        argmax, step = cell * step + later, step * side.axis.length
+        x, argmax, step = best, cell * step + later, step * side.axis.length
     return x, argmax
 
 
@@ -160,8 +158,7 @@ def forward(
             elif indices is not None:
                 values, indices[*block, *windows] = _search(values, tile)
             else:
-                best = reduce(_maximum, tile, values)
-                values = _search(values, tile)[0] if may_miss_a_tie(best, values) else best
+                values = reduce(_maximum, tile, values)
             out[*block, *windows] = values
 
 

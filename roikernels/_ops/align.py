@@ -8,11 +8,9 @@ from roikernels._inputs import options
 from roikernels._inputs.box_forms import Regions
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
-from roikernels._ops.roi_call import pool_backward
-from roikernels._ops.roi_forward import pool
+from roikernels._ops.roi_call import pool, pool_backward
 
 
-@options.remembered
 def describe_align(
     output_size: Any,
     spatial_scale: Any,
@@ -29,7 +27,6 @@ def describe_align(
     )
 
 
-@options.remembered
 def describe_sensitive_align(output_size: Any, spatial_scale: Any, sampling_ratio: Any) -> Align:
     return describe_align(output_size, spatial_scale, sampling_ratio, True, True)
 

@@ -8,8 +8,7 @@ from roikernels._inputs import options
 from roikernels._inputs.box_forms import Regions
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
-from roikernels._ops.roi_call import pool_backward
-from roikernels._ops.roi_forward import pool
+from roikernels._ops.roi_call import pool, pool_backward
 
 # Keeps a box that sits exactly on a threshold from being rounded down to the finer level.
 _THRESHOLD_SLACK = 1 - 2**-20

@@ -9,8 +9,7 @@ from roikernels._inputs import options
 from roikernels._inputs.box_forms import Regions
 from roikernels._ops.record import Extra, Operator
 from roikernels._ops.replay import replayed
-from roikernels._ops.roi_call import pool_backward
-from roikernels._ops.roi_forward import pool
+from roikernels._ops.roi_call import pool, pool_backward
 
 
 class Rectified(NamedTuple):
@@ -44,7 +43,6 @@ class Rectified(NamedTuple):
 Rectified.__module__ = "roikernels"  # so that pickles name no private module
 
 
-@options.remembered
 def describe_perspective(output_size: Any, spatial_scale: Any, keep_aspect: Any) -> Perspective:
     return Perspective(
         options.size(output_size, least=2),

@@ -10,11 +10,9 @@ from roikernels._inputs import limits, options
 from roikernels._inputs.box_forms import Regions
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
-from roikernels._ops.roi_call import pool_backward
-from roikernels._ops.roi_forward import pool
+from roikernels._ops.roi_call import pool, pool_backward
 
 
-@options.remembered
 def describe_bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> BinMean:
     convention = options.choice(convention, "convention", ("paddle", "torchvision"))
     return BinMean(
@@ -22,7 +20,6 @@ def describe_bin_mean(output_size: Any, spatial_scale: Any, convention: Any) -> 
     )
 
 
-@options.remembered
 def describe_deformable(
     output_size: Any,
     spatial_scale: Any,

@@ -3,12 +3,8 @@
 On a GPU, what a call does follows from its options and its arrays' types, shapes, strides and
 addresses. The third call with the same options and types is traced, and compiled to a function of
 the rest. A later call that would take other branches than any traced one is planned as the first.
-
-A small call on the CPU also costs more to check than to run. It leaves a function in `host_history`
-for the next that is alike.
 """
 
-import itertools
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -16,7 +12,6 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from roikernels._inputs.dlpack import Imports, imported
-from roikernels._ops.backends import cpu
 from roikernels._ops.facts import gather
 
 P = ParamSpec("P")
@@ -55,36 +50,8 @@ def history_of(*key: Any) -> _History:
     return _History()
 
 
-class _HostHistory:
-    __slots__ = ("misses", "repeat", "tape")
-
-    def __init__(self) -> None:
-        self.repeat: Callable[..., Any] | None = None
-        self.misses = itertools.count()  # of calls that were not repeated
-        self.tape: Any = None
-
-
-@lru_cache(maxsize=128, typed=True)
-def _host_history(*description: Any) -> _HostHistory:
-    return _HostHistory()
-
-
-def host_history(x: Any, *facts: Any) -> _HostHistory | None:
-    """None unless `x` is a plain host array. Equal `facts` of one type must mean the same."""
-    if type(x) is not np.ndarray or not x.flags.aligned:
-        return None
-    backend: Any = cpu()
-    return _host_history(backend, x.shape, x.strides, x.dtype, *facts)
-
-
-def layout_of_new(like: Any) -> tuple[Any, ...]:
-    """What `np.ndarray` takes to make another such result."""
-    return like.shape, like.dtype, None, 0, like.strides
-
-
 def forget_calls() -> None:
     history_of.cache_clear()
-    _host_history.cache_clear()
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:

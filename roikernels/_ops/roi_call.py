@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from roikernels._core.backend import DeviceBoxes, HostBoxes, RoiEngine, RoiJob
+from roikernels._core.backend import RoiEngine, RoiJob
 from roikernels._core.device import Array, Shape
 from roikernels._core.geometry import RoiGeometry
 from roikernels._core.layout import as_given
@@ -18,7 +18,7 @@ from roikernels._core.types import (
 )
 from roikernels._inputs import arrays, options
 from roikernels._inputs.box_forms import Regions, gradient_in_form, read_form
-from roikernels._inputs.boxes import read_boxes, read_rows
+from roikernels._inputs.boxes import read_boxes
 from roikernels._inputs.features import (
     MAP_RANKS,
     Features,
@@ -44,9 +44,7 @@ class RoiCall(Call):
         "offsets",
         "operator",
         "result_type",
-        "rows",
         "shape",
-        "target",
     )
 
     def __init__(
@@ -91,12 +89,7 @@ class RoiCall(Call):
         self.offsets = None if regions.offsets is None else self._read_offsets(regions.offsets)
 
         real = FLOAT32 if operator.maximum and dtype.kind in "iu" else sum_type(dtype)
-        boxes: HostBoxes | DeviceBoxes | None = None
-        self.rows = None  # as the back end's own test took them, if they passed
-        if (test := self.backend.box_test()) and (plain := read_rows(form, images)):
-            boxes = test(*plain, geometry, shapes, real, regions.quiet)
-            self.rows = plain[0] if boxes else None
-        boxes = boxes or read_boxes(form, geometry, shapes, real, self.runtime, regions.quiet)
+        boxes = read_boxes(form, geometry, shapes, real, self.runtime, regions.quiet)
         self.job = RoiJob(geometry, boxes, None, shapes, shape, real, self.channels_last)
 
     def _read_pyramid(self, x: Any, is_backward: bool) -> tuple[Shape, ...]:
@@ -161,7 +154,6 @@ class RoiCall(Call):
         else:
             inputs = [*self.maps, self.offsets, *self.form.parts, *self.form[4:]]
             result, target = self.output(self.shape, self.result_type, out, inputs)
-        self.target = target
         if self.shape[0] and (self.shape[1] or self.operator.extras):
             self.engine().forward(self.readable_maps(), target, extras)
         if out is not None:
@@ -225,6 +217,18 @@ class RoiCall(Call):
         argmax = self.scratch(self.shape, dtype, self.channels_last)
         engine.forward(self.readable_maps(), None, (argmax,))
         return argmax
+
+
+def pool(
+    operator: Operator,
+    geometry: RoiGeometry,
+    x: Any,
+    regions: Regions,
+    channel_axis: Any,
+    out: Any = None,
+) -> Any:
+    """Run an RoI operator forward, and return what its public function does."""
+    return RoiCall(operator, geometry, x, regions, channel_axis).results(out)
 
 
 def pool_backward(

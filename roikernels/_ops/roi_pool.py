@@ -8,11 +8,9 @@ from roikernels._inputs import options
 from roikernels._inputs.box_forms import Regions
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
-from roikernels._ops.roi_call import pool_backward
-from roikernels._ops.roi_forward import pool
+from roikernels._ops.roi_call import pool, pool_backward
 
 
-@options.remembered
 def describe_bin_max(output_size: Any, spatial_scale: Any) -> BinMax:
     return BinMax(options.size(output_size), (options.positive(spatial_scale),))
 

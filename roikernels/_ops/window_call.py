@@ -4,14 +4,12 @@ The functions take the operator's options as the arguments of its `describe`, af
 else already described.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from roikernels._core.backend import WindowStep
-from roikernels._core.device import Array, HostArray, Shape
-from roikernels._core.layout import channels_to_front
+from roikernels._core.device import Array, Shape
 from roikernels._core.types import INT64, averaged_type, mean_type, native_type, sum_type
 from roikernels._inputs import arrays, options
 from roikernels._inputs.features import (
@@ -27,7 +25,6 @@ from roikernels._inputs.features import (
 from roikernels._inputs.windows import Adaptive, Sliding, bad_indices
 from roikernels._ops.call import Call
 from roikernels._ops.record import Operator
-from roikernels._ops.replay import host_history, layout_of_new
 
 Sizes = int | Sequence[int]
 Given = tuple[Any, ...] | Sliding | Adaptive
@@ -51,85 +48,22 @@ class WindowCall(Call):
         arrays.check_device(array, name, self.runtime)
         check_result_shape(array, name, shape, self.channel_axis)
 
-    def forward(self, source: Array, target: Array, indices: Array | None) -> WindowStep | None:
-        """Returns the back end's step for other such arrays, if `source` was read in place."""
-        if 0 in self.shape:
-            return None
-        dtype = (native_type if self.window.maximum else averaged_type)(source.dtype)
-        features = self.features(source, dtype)
-        given = self.window, features, target, indices, self.channels_last
-        step = self.backend.window_forward(*given)
-        return step if features is source else None
+    def forward(self, source: Array, target: Array, indices: Array | None) -> None:
+        """Pool `source` into `target`, and write any `indices`."""
+        if 0 not in self.shape:
+            dtype = (native_type if self.window.maximum else averaged_type)(source.dtype)
+            features = self.features(source, dtype)
+            self.backend.window_forward(self.window, features, target, indices, self.channels_last)
 
-    def repeater(self, step: WindowStep, result: Any, indices: Any) -> Callable[[HostArray], Any]:
-        """The same forward call on another such host array, with nothing left to check."""
-        layout, other = layout_of_new(result), indices is not None and layout_of_new(indices)
-        front = self.channel_axis == -1 and channels_to_front(result.ndim)
-
-        def repeat(x: HostArray) -> Any:
-            result, indices = np.ndarray(*layout), np.ndarray(*other) if other else None
-            if front:
-                argmax = None if indices is None else indices.transpose(front)
-                step(x.transpose(front), result.transpose(front), argmax)
-            else:
-                step(x, result, indices)
-            return result if indices is None else (result, indices)
-
-        return repeat
-
-    def backward_step(self) -> WindowStep:
-        """Takes the gradient, any indices, and what to write. It holds none of the arrays."""
-        run, window, channels_last = self.backend.window_backward, self.window, self.channels_last
-        sides = self.x.shape[2:]
-
-        def step(grad: Any, indices: Any, target: Any) -> None:
-            try:
-                run(window, grad, indices, target, channels_last)
-            except IndexError:
-                if not isinstance(indices, np.ndarray):
-                    raise
-                raise bad_indices(indices, sides) from None
-
-        return step
-
-    def backward_repeater(self, result: HostArray) -> Callable[[HostArray, Any], HostArray]:
-        """As `repeater`, for another such gradient and any indices."""
-        step, layout = self.backward_step(), layout_of_new(result)
-        front = self.channel_axis == -1 and channels_to_front(result.ndim)
-
-        def repeat(grad: HostArray, indices: Any) -> HostArray:
-            result: HostArray = np.ndarray(*layout)
-            if front:
-                argmax = None if indices is None else indices.transpose(front)
-                step(grad.transpose(front), argmax, result.transpose(front))
-            else:
-                step(grad, indices, result)
-            return result
-
-        return repeat
-
-
-def _history(array: Any, operator: Operator, given: Given, *facts: Any) -> Any:
-    """Of the calls on host arrays that are alike, if equal options are sure to mean the same."""
-    if type(array) is not np.ndarray:
-        return None
-    described, facts = ((), facts + given) if type(given) is tuple else ((given,), facts)
-    return host_history(array, operator, *described, *facts) if options.are_exact(facts) else None
-
-
-def _layout(value: Any) -> tuple[Any, ...]:
-    """All that a backward call needs to know of `x` or `indices`, or else the value itself."""
-    if type(value) is np.ndarray:
-        return (
-            value.shape,
-            value.strides,
-            value.dtype.char,
-            value.dtype.isnative,
-            value.flags.aligned,
-        )
-    return (
-        (value.shape, value.dtype.char, value.channels_last) if type(value) is Outline else (value,)
-    )
+    def backward(self, grad: Array, indices: Array | None, target: Array) -> None:
+        """Write the gradient of `x` into `target`."""
+        grad = self.upstream(grad, self.x.dtype)
+        try:
+            self.backend.window_backward(self.window, grad, indices, target, self.channels_last)
+        except IndexError:
+            if not isinstance(indices, np.ndarray):
+                raise
+            raise bad_indices(indices, self.x.shape[2:]) from None
 
 
 def pool(
@@ -140,9 +74,6 @@ def pool(
     out: Any,
     return_indices: bool = False,
 ) -> Any:
-    history = _history(x, operator, given, channel_axis, return_indices) if out is None else None
-    if history and history.repeat:
-        return history.repeat(x)
     channel_axis = options.channel_axis(channel_axis)
     source = read_features(x, "x", channel_axis, WINDOW_RANKS)
     call = WindowCall(operator, given, source, channel_axis, source)
@@ -154,8 +85,7 @@ def pool(
         result, target = call.allocate(call.shape, dtype)
     else:
         result, target = call.output(call.shape, dtype, out, [source])
-    if (step := call.forward(source, target, indices_target)) and history:
-        history.repeat = call.repeater(step, result, indices)
+    call.forward(source, target, indices_target)
     if out is not None:
         call.deliver(result, target)
     if indices is None:
@@ -182,14 +112,7 @@ def pool_backward(
     wrt: Any,
     indices: Any = None,
 ) -> Any:
-    history = None
-    if type(grad_output) is np.ndarray and (indices is None) != operator.maximum:
-        history = _history(
-            grad_output, operator, given, channel_axis, wrt, *_layout(x), *_layout(indices)
-        )
-    if history and history.repeat:
-        return history.repeat(grad_output, indices)
-    names, passed = options.gradient_names(wrt, operator.gradients), [grad_output, indices]
+    names = options.gradient_names(wrt, operator.gradients)
     call, grad = _backward_call(operator, given, grad_output, "grad_output", x, channel_axis)
     call.check_beside(grad, "grad_output", call.shape)
     if indices is not None:
@@ -204,16 +127,9 @@ def pool_backward(
             maxima = call.scratch(call.shape, native_type(source.dtype), call.channels_last)
             indices = call.scratch(call.shape, INT64, call.channels_last)
             call.forward(source, maxima, indices)
-        grad = call.upstream(grad, call.x.dtype)
-        call.backward_step()(grad, indices, target)
-        if history and all(map(_is_in_place, passed, [grad, indices])):
-            history.repeat = call.backward_repeater(arrays.native(result))
+        call.backward(grad, indices, target)
     gradient = arrays.native(result)
     return (gradient,) * len(names) if isinstance(wrt, tuple) else gradient
-
-
-def _is_in_place(given: Any, read: Any) -> bool:
-    return given is None or (isinstance(read, np.ndarray) and np.may_share_memory(given, read))
 
 
 def _read_indices(call: WindowCall, value: Any) -> Array:

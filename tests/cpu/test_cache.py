@@ -113,7 +113,7 @@ def digests():
         ("separable/engine.py", "separable separable_backward"),
         ("bin_max/engine.py", "bin_max"),
         ("deformable/engine.py", "deformable"),
-        ("warp/samples.py", "warp pictures"),
+        ("grids.py", "warp pictures"),
         ("boxes/taps.py", "separable separable_backward bin_max taps"),
         ("copying/engine.py", "separable separable_backward bin_max warp"),
     ],
@@ -158,7 +158,7 @@ def test_processes_that_start_together_share_a_cache_that_follows_edits(tmp_path
 
     with ThreadPoolExecutor() as starter:
         assert list(starter.map(run, ["max", "avg"])) == [["15.0", "1"], ["7.5", "1"]]
-    edit("warp/samples.py", "STRETCH = 64", "STRETCH = 32")
+    edit("grids.py", "STRETCH = 64", "STRETCH = 32")
     assert run("max", "avg") == ["15.0", "7.5", "0"]
     edit("window/rows.py", "so_far + value", "so_far + value + value")
     mean, compiled = run("avg")

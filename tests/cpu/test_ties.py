@@ -5,7 +5,7 @@ import pytest
 
 import roikernels
 from tests.operators.arrays import LAYOUTS, assert_same_bits, both_orders, each
-from tests.operators.calls import Call, on_cpu
+from tests.operators.calls import Call
 from tests.operators.examples import OPERATORS, example, for_each
 
 # One for each way of walking a window.
@@ -23,15 +23,12 @@ def zeros_among_negatives(dtype="float32", channels=4):
 
 
 def check_first_zero(backend, name, options, x):
-    # With every zero made +0, the first one's index is not in doubt.
-    _, indices = Call(name, x + 0, options).expected(return_indices=True)
-    planes = x.reshape(*x.shape[:2], -1)
-    want = np.take_along_axis(planes, indices.reshape(*x.shape[:2], -1), 2).reshape(indices.shape)
+    """The index is the first zero's, and the value may have the sign of any tied cell."""
+    want, indices = Call(name, x + 0, options).expected(return_indices=True)
     call = Call(name, x, options)
-    assert_same_bits(call.forward(backend, return_indices=True), [want, indices])
-    if not backend.is_gpu:
-        return assert_same_bits(call.forward(backend), want)
-    # Without indices, a GPU's zero has the sign of any tied cell.
+    got, got_indices = call.forward(backend, return_indices=True)
+    assert_same_bits(got_indices, indices)
+    np.testing.assert_array_equal(got, want)
     np.testing.assert_array_equal(call.forward(backend), want)
     negative = np.where(x == 0, -np.zeros_like(x), x)
     assert np.signbit(call.but(x=negative).forward(backend)).all()
@@ -54,21 +51,16 @@ def test_the_first_zero_wins_in_any_type(backend, window, dtype):
     check_first_zero(backend, *WINDOWS[window], zeros_among_negatives(dtype))
 
 
-@on_cpu
-@both_orders
-@pytest.mark.parametrize("step", [1, -1])
-@pytest.mark.parametrize("sides", [(1, 32), (256, 4)])
-def test_one_negative_zero_wins_among_many_positive_ones(backend, sides, step, layout):
-    x = LAYOUTS[layout](np.zeros((1, 2, *sides), np.float32))[:, :, ::step]
-    x[..., 0, 0] = -0.0
-    assert np.signbit(roikernels.adaptive_max_pool(x, 1)).all()
+def test_the_first_zero_of_a_bin_gets_its_gradient(backend):
+    x, boxes = zeros_among_negatives()[:1], [[0, 0, 38, 7]]
+    assert not backend.call(roikernels.roi_pool, x, boxes, (2, 3)).any()
+    grad = np.ones((1, 4, 2, 3), np.float32)
+    got = backend.call(roikernels.roi_pool_backward, grad, x, boxes, (2, 3))
 
+    def by_bin(array):
+        return array.reshape(4, 2, 4, 3, 13).transpose(0, 1, 3, 2, 4).reshape(24, -1)
 
-def test_the_first_zero_of_a_bin_wins(backend):
-    x = zeros_among_negatives()[:1]
-    bins = x.reshape(4, 2, 4, 3, 13).transpose(0, 1, 3, 2, 4).reshape(1, 4, 2, 3, -1)
-    want = np.take_along_axis(bins, (bins == 0).argmax(axis=4)[..., None], 4)[..., 0]
-    assert_same_bits(backend.call(roikernels.roi_pool, x, [[0, 0, 38, 7]], (2, 3)), want)
+    np.testing.assert_array_equal(by_bin(got), np.eye(52)[(by_bin(x) == 0).argmax(axis=1)])
 
 
 @for_each(OPERATORS)

@@ -172,3 +172,12 @@ def test_many_small_planes_are_transposed_within_the_scratch_limit(backend, imag
     got, scratch = with_scratch(lambda: rk.max_pool_backward(x, x, 3, 1, 1))
     np.testing.assert_array_equal(got, np.resize(want, x.shape))
     assert scratch < 2 * 2 * 4 * x.size + 32e6
+
+
+@pytest.mark.parametrize("layout", ["dense", "innermost"])
+def test_few_half_precision_maxima_are_summed_before_they_are_rounded(backend, layout):
+    x = LAYOUTS[layout](np.zeros((2, 3, 15, 15), np.float16))
+    x[..., 7, 7] = 1  # This cell is in all four windows.
+    grad = np.resize(np.float16([2048, 1, 1, 0]), (2, 3, 2, 2))
+    got = backend.call(rk.adaptive_max_pool_backward, grad, x, 2)
+    np.testing.assert_array_equal(got, 2050 * x)

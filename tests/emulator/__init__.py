@@ -7,7 +7,6 @@ from their ctypes twin. New arrays and shared memory start as poison. It needs g
 """
 
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from importlib import import_module
 from unittest.mock import patch
 
@@ -58,7 +57,6 @@ def emulate_cuda(reverse=False, tuning=None, arch=90):
     `arch` sets `__CUDA_ARCH__`; the launch limits are always those of sm_75.
     """
     from roikernels._inputs import arrays
-    from roikernels._ops import replay
 
     read_data = arrays.read_data
 
@@ -70,8 +68,6 @@ def emulate_cuda(reverse=False, tuning=None, arch=90):
 
     with ExitStack() as patches:
         patches.enter_context(patch.object(arrays, "read_data", read_as_device_data))
-        # Or a call that the CPU has made before would be repeated there.
-        patches.enter_context(patch.object(replay, "_host_history", lru_cache(0)(lambda *_: None)))
         patches.enter_context(patch.multiple(RUNTIME, reverse=reverse, arch=arch))
         if tuning is not None:
             patches.enter_context(assuming(tuning))

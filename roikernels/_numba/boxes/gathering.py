@@ -17,7 +17,6 @@ from roikernels._core.device import DType, HostArray
 from roikernels._core.layout import has_channels_last
 from roikernels._core.types import INT64
 from roikernels._geometry.batches import Batch
-from roikernels._numba import tape
 from roikernels._numba.boxes.slabs import (
     BOTTOM,
     LEFT,
@@ -40,7 +39,7 @@ from roikernels._numba.jit import inline, kernel, plain
 from roikernels._numba.simd.memory import BLOCK, assign, get, workspace
 from roikernels._numba.simd.runs import lanes_for
 from roikernels._numba.simd.vectors import Lanes, Vector, lanes_of, zeros
-from roikernels._numba.threads import threads_for
+from roikernels._numba.threads import run_shared, threads_for
 
 _STRETCH = 32  # pixels of a row that are transposed together, where boxes are sparse
 _RUN = 1024  # and about as many where they are dense, since short runs defeat the prefetcher
@@ -186,17 +185,12 @@ class Gathering:
         ring_size = rows * maps.width * lanes + self.has_ring
         buffer_size = crops.rows * crops.columns * lanes * (lanes > 1 and not crops.channels_last)
 
-        stretches, features, pooled = (
-            -(-maps.width >> self.shift),
-            maps.data.dtype,
-            crops.data.dtype,
-        )
-
-        def allocate() -> tuple[HostArray | None, ...]:  # a tape keeps this, so it holds no array
-            ring, buffer = workspace(ring_size, features), workspace(buffer_size, pooled)
-            return ring, np.empty((rows, stretches), INT64), buffer, np.zeros(*scratch)
+        def allocate() -> tuple[HostArray | None, ...]:
+            ring = workspace(ring_size, maps.data.dtype)
+            held = np.empty((rows, -(-maps.width >> self.shift)), INT64)
+            return ring, held, workspace(buffer_size, crops.data.dtype), np.zeros(*scratch)
 
         items = -(-len(image) // run) * self.parts
         most = (maps.data.size + crops.data.size + 2**22) // (ring_size + buffer_size + 1)
         arguments = geometry, plan, maps, crops, self.lanes
-        tape.share(_gather, items, work, *arguments, scratch=allocate, most_threads=most)
+        run_shared(_gather, items, work, *arguments, scratch=allocate, most_threads=most)

@@ -1,6 +1,5 @@
 """What the RoI engines see of an array: a slab of some channels, which vectors run across."""
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +7,6 @@ from typing import NamedTuple
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.layout import is_dense
 from roikernels._core.types import FLOAT64, LONG_SUM, sum_type
-from roikernels._numba import tape
 from roikernels._numba.jit import inline, kernel, plain
 from roikernels._numba.simd.memory import (
     LINE,
@@ -146,10 +144,9 @@ def _summarise(extents: HostArray) -> tuple[float, float, float, int, int, int]:
     return reads, area, rows, tallest, widest, longest
 
 
-def summarise(extents: HostArray, widest: float = math.inf) -> Summary:
-    """Beyond `widest` or LONG_SUM terms the caller changes the order of its sums."""
-    limits = math.inf, math.inf, math.inf, math.inf, widest, LONG_SUM
-    return Summary(*tape.measure(_summarise, limits, extents))
+def summarise(extents: HostArray) -> Summary:
+    """Return the totals and the extremes of a batch's extents."""
+    return Summary(*_summarise(extents))
 
 
 def crops_of(array: HostArray, box: HostArray) -> Crops:

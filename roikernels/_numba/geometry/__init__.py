@@ -13,18 +13,16 @@ from roikernels._core.types import INT32, INT64
 from roikernels._geometry.batches import Batch
 from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.warps import WarpGeometry
-from roikernels._numba import tape
 from roikernels._numba.boxes.slabs import COLUMNS
 from roikernels._numba.boxes.taps import BoxTaps
 from roikernels._numba.geometry import upright, warps
-from roikernels._numba.geometry.checks import accept_boxes as accept_boxes
 from roikernels._numba.grids import GRID, NO_MASK, Grids
 from roikernels._numba.jit import kernel, plain
 from roikernels._numba.simd.memory import assign, get
+from roikernels._numba.threads import run_shared
 
 _BUDGET = 2**19  # taps in a batch, which take 8 bytes each
 _NO_LEVELS = np.empty(0, INT64)
-new_tape = tape.Tape
 
 
 @kernel
@@ -85,7 +83,7 @@ def _sorted(
     coordinates, image, levels = boxes
     counts, table = np.empty(images + len(image), INT64), np.empty((3, len(image) + 1), INT64)
     given = coordinates, image, _NO_LEVELS if levels is None else levels, level, scale, sizes
-    count, taps = tape.measure(_sort, (len(image), _BUDGET), *given, counts, table)
+    count, taps = _sort(*given, counts, table)
     return count, taps, table
 
 
@@ -118,7 +116,7 @@ def _tap_batches(
             starts, np.empty(size, INT32), np.empty(size, real), derivatives, rows, columns, extents
         )
         given = rule, boxes.coordinates, real.type(scale), sides, box, room, taps
-        tape.share(upright.tabulate, len(box), 40 * size, *given)
+        run_shared(upright.tabulate, len(box), 40 * size, *given)
         yield Batch(box, table[1, first:stop], taps)
         first = stop
 
@@ -136,5 +134,5 @@ def warp_batches(
     )
     scale = boxes.coordinates.dtype.type(geometry.scales[0])
     given = rule, boxes.coordinates, scale, (*sides, *geometry.size), box, image, *tables
-    tape.share(warps.tabulate, count, 1000 * count, *given)
+    run_shared(warps.tabulate, count, 1000 * count, *given)
     return [Batch(box, image, Grids(*tables, margin, *sides, box, NO_MASK))], ()

@@ -183,7 +183,7 @@ def _differentiate(
 def forward(x: HostArray, batches: TapBatches, out: HostArray) -> None:
     maps = maps_of(x, out.shape[1])
     for batch in batches:
-        summary = summarise(batch.geometry.extents, widest=pictures.WIDEST)
+        summary = summarise(batch.geometry.extents)
         dtype = summary.sum_type(x.dtype)
         if pictures.suits(maps, summary):
             pictures.forward(maps, batch, maps_of(out, maps.channels), summary, dtype)

@@ -12,7 +12,6 @@ import numpy as np
 from roikernels._core.device import DType, HostArray
 from roikernels._core.types import UINT8
 from roikernels._geometry.batches import Batch
-from roikernels._numba import tape
 from roikernels._numba.boxes.slabs import LEFT, RIGHT, Maps, Summary
 from roikernels._numba.boxes.taps import BoxTaps, taps_of
 from roikernels._numba.jit import kernel
@@ -27,6 +26,7 @@ from roikernels._numba.simd.memory import (
     transpose_block,
 )
 from roikernels._numba.simd.vectors import Lanes, fma, lanes_of, zeros
+from roikernels._numba.threads import run_shared
 
 _LANES = 16  # rows of a crop, and also elements of a row of the map, that are summed together
 WIDEST = 2**13  # pixels, for scratch takes up to 512 bytes for each
@@ -142,7 +142,7 @@ def forward(x: Maps, batch: Batch[BoxTaps], out: Maps, summary: Summary, dtype: 
         summary.widest * step // _LANES + 1 | 1
     ) * _LANES  # odd, so that rows share no cache set
     size = 2 * _LANES * (pitch + out.width * out.per_pixel + 2 * _LANES)
-    tape.share(
+    run_shared(
         _resample,
         len(batch.box) * -(-out.height // _LANES),
         (summary.reads + 8 * len(batch.box) * out.height * out.width) * x.channels,

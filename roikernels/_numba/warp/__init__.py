@@ -14,7 +14,6 @@ from roikernels._core.device import HostArray
 from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._geometry.warps import LEAST_DEPTH
-from roikernels._numba import tape
 from roikernels._numba.boxes.gathering import Gathering, visit_box
 from roikernels._numba.boxes.slabs import (
     Crop,
@@ -192,23 +191,20 @@ def _spread(
                     source, taken, number = source + crop.bin, 0, number + 1
 
 
-def _deliver(grids: Grids, matrix: HostArray, width: HostArray) -> None:
-    matrix[grids.box], width[grids.box] = grids.matrix, grids.grid[:, ROW_LENGTH]
-
-
 def forward(
     x: HostArray, batches: Iterable[Batch[Grids]], out: HostArray, *extras: HostArray
 ) -> None:
     for box, image, grids in batches:
         batch = Batch(box, image, Grids(*grids[:-1], flat(extras[0])) if extras else grids)
         if extras:
-            tape.do(_deliver, grids, *extras[1:])
+            _, matrix, used_width = extras
+            matrix[box], used_width[box] = grids.matrix, grids.grid[:, ROW_LENGTH]
         summary = summarise(grids.extents)
         if pictures.suits(out, summary):
             pictures.forward(x, batch.geometry, out, summary)
             continue
         if extras:
-            tape.do(extras[0].fill, False)
+            extras[0].fill(False)
         dtype = summary.sum_type(x.dtype)
         gathering = Gathering(batch, x, out, summary, dtype)
         line = out.shape[3] * (gathering.block + len(gathering.lanes))

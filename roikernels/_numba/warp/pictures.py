@@ -9,12 +9,12 @@ from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Size
 from roikernels._core.layout import as_given
 from roikernels._core.types import LONG_SUM, sum_type
-from roikernels._numba import tape
 from roikernels._numba.boxes.slabs import Summary
 from roikernels._numba.crop.plans import plan_sampling
 from roikernels._numba.crop.sampling import Bins, sample_warped
 from roikernels._numba.grids import Grids
 from roikernels._numba.simd.memory import flat, memory_of
+from roikernels._numba.threads import run_shared
 
 _MOST_CHANNELS, _LEAST_COLUMNS = 4, 3
 
@@ -37,4 +37,4 @@ def forward(x: HostArray, grids: Grids, out: HostArray, summary: Summary) -> Non
     constants, scratch, work = _plan(x.shape, x.strides, x.dtype, size, out.flags.c_contiguous)
     given = memory_of(x), flat(out), grids.matrix, grids.grid, *constants
     bins, rows = Bins(grids.margin, grids.box, grids.mask), len(grids.box) * size[0]
-    tape.share(sample_warped, rows, summary.reads / 4 * work, *given, bins, scratch=scratch)
+    run_shared(sample_warped, rows, summary.reads / 4 * work, *given, bins, scratch=scratch)

@@ -5,8 +5,7 @@ arrays have one channel. A thread owns some rows of `out`. The lanes run across 
 outputs, or along one window. These kernels find indices, and take the windows that lines.py leaves.
 
 Each is compiled apart for a mean (`counts` given), a maximum, and a maximum with `indices`. `empty`
-changes no result, and `index_lanes` has the integer type of an argmax. A kernel that takes cells
-out of order sets `saw_negative_zero` if that may have decided a tie.
+changes no result, and `index_lanes` has the integer type of an argmax.
 """
 
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from roikernels._core.device import HostArray
 from roikernels._core.types import LONG_SUM
 from roikernels._numba.jit import inline, kernel
-from roikernels._numba.simd.maxima import beats, greatest, report, watch
+from roikernels._numba.simd.maxima import beats, greatest
 from roikernels._numba.simd.memory import assign, fetch, get, load, prefetch, store
 from roikernels._numba.simd.vectors import (
     Lanes,
@@ -172,10 +171,9 @@ def whole_volumes(
     empty: float,
     x: HostArray,
     out: HostArray,
-    saw_negative_zero: HostArray | None,
 ) -> None:
     """Global pooling of planes, without indices. A long row is summed in pieces."""
-    nothing = seen = filled(empty)
+    nothing = filled(empty)
     lanes = width(nothing)
     whole = (columns - 1) // lanes * lanes
     is_real = lane_numbers(nothing, np.int32) < columns - whole
@@ -183,21 +181,19 @@ def whole_volumes(
         start, best = volume_start(strides, volume), nothing
         for _ in range(rows):
             last = where(is_real, fetch(x, start + whole, 1, nothing), nothing)
-            seen = watch(seen, last)
             at = start
             while at < start + whole:
                 piece, end = nothing, min(at + LONG_SUM * lanes, start + whole)
                 while at < end:
                     prefetch(x, at + _AHEAD)
                     value, at = load(x, at, nothing), at + lanes
-                    piece, seen = combine(piece, value, counts), watch(seen, value)
+                    piece = combine(piece, value, counts)
                 last = combine(last, piece, counts)
             best, start = combine(best, last, counts), start + strides.row
         if counts is None:
             assign(out, volume, greatest(best))
         else:
             assign(out, volume, total(best) / get(counts[2], 0))
-    report(seen, saw_negative_zero)
 
 
 @kernel
@@ -212,12 +208,11 @@ def along_window(
     x: HostArray,
     out: HostArray,
     indices: HostArray | None,
-    saw_negative_zero: HostArray | None,
 ) -> None:
     deep, tall, wide = axes
     nothing, lanes = cast(empty[0], zeros(empty)), len(empty)
     numbers = lane_numbers(nothing, index_lanes)
-    spacing, seen = numbers * wide.dilation, nothing
+    spacing = numbers * wide.dilation
     for item in range(first, stop):
         volume, od, top, bottom, left, right, _ = item_of(plan, item)
         base = volume * deep.length * tall.length * wide.length
@@ -240,7 +235,6 @@ def along_window(
                                 best, argmax, value, spacing + cell, counts, indices
                             )
                             cell += lanes * wide.dilation
-                seen = watch(seen, best)
                 best, argmax = _merge_lanes(best, argmax, counts, indices)
                 if counts is not None:
                     best = best / (get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow))
@@ -248,7 +242,6 @@ def along_window(
                 store(out, to, best, 1)
                 if indices is not None:
                     store(indices, to, argmax, 1)
-    report(seen, saw_negative_zero)
 
 
 @inline

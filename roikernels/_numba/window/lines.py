@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from roikernels._core.device import HostArray
 from roikernels._numba.jit import inline, kernel
-from roikernels._numba.simd.maxima import report, watch
 from roikernels._numba.simd.memory import (
     assign,
     fetch,
@@ -73,41 +72,35 @@ def _take_rows(
     to: int,
     carried: int,
     count: int,
-    seen: Vector,
+    like: Vector,
     counts: PerAxis | None,
-) -> Vector:
+) -> None:
     """Reduce some rows of `count` elements, and any `carried` line, into a line."""
-    n, lanes = 0, width(seen)
+    n, lanes = 0, width(like)
     inside = min(count, x.size - lanes + 1 - max(at, at + (rows - 1) * step))
     while n < inside:
-        value = load(x, at + n, seen)
-        seen = watch(seen, value)  # each one, for global pooling may take the rows in any order
+        value = load(x, at + n, like)
         if rows > 1:
-            cells = load(x, at + step + n, seen)
-            value, seen = combine(value, cells, counts), watch(seen, cells)
+            value = combine(value, load(x, at + step + n, like), counts)
             if rows > 2:
-                cells = load(x, at + 2 * step + n, seen)
-                value, seen = combine(value, cells, counts), watch(seen, cells)
+                value = combine(value, load(x, at + 2 * step + n, like), counts)
                 row, place = 3, at + 3 * step + n
                 while row < rows:
-                    cells = load(x, place, seen)
-                    value, seen = combine(value, cells, counts), watch(seen, cells)
+                    value = combine(value, load(x, place, like), counts)
                     row, place = row + 1, place + step
         if carried >= 0:
-            value = combine(load(data, carried + n, seen), value, counts)
+            value = combine(load(data, carried + n, like), value, counts)
         store(data, to + n, value)
         n += lanes
-    while n < count:  # at the end of the array
-        value, row = cast(0, seen), 0  # not `seen`, or the watching is never compiled away
+    while n < count:  # These vectors would pass the end of the array.
+        value, row = like, 0
         while row < rows:
-            cells = fetch(x, at + row * step + n, 1, seen)
+            cells = fetch(x, at + row * step + n, 1, like)
             value, row = combine(value, cells, counts) if row else cells, row + 1
-            seen = watch(seen, cells)
         if carried >= 0:
-            value = combine(load(data, carried + n, seen), value, counts)
+            value = combine(load(data, carried + n, like), value, counts)
         store(data, to + n, value)
         n += lanes
-    return seen
 
 
 @inline
@@ -154,7 +147,6 @@ def pool(
     apart: Lanes,
     x: HostArray,
     out: HostArray,
-    saw_negative_zero: HostArray | None,
     data: HostArray,
 ) -> None:
     """If the lanes span outputs, the last of `counts` repeats its values for every channel.
@@ -163,7 +155,7 @@ def pool(
     as any `lines.step` over 1.
     """
     deep, tall, wide = axes
-    nothing = seen = filled(empty)
+    nothing = filled(empty)
     last_like = lane_numbers(nothing, last_type)
     lanes, channels, pitch = width(nothing), plan.channels, lines.pitch
     earlier, row_step = len(lines.stages) - 1, strides.row * tall.dilation
@@ -203,7 +195,7 @@ def pool(
             while d < slices and count:
                 at = corner + d * deep.dilation * strides.slice + h * strides.row + done * row_step
                 some = min(count - done, _ROWS_AT_ONCE)
-                seen = _take_rows(x, at, row_step, some, data, to, carried, cells, seen, counts)
+                _take_rows(x, at, row_step, some, data, to, carried, cells, nothing, counts)
                 carried, done = to, done + some
                 if done == count:
                     d, done = d + 1, 0
@@ -269,4 +261,3 @@ def pool(
                     n += lanes
                 n, ow = end_of_pixel, ow + 1
             row += plan.width * channels
-    report(seen, saw_negative_zero)

@@ -1,7 +1,6 @@
-"""Chooses the kernel of a forward call, and does all that does not depend on the values."""
+"""Sizes the work of each forward kernel, and runs it. Results are flat, as `flat` gives them."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +10,11 @@ from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.layout import dense_strides, is_dense
 from roikernels._core.types import FLOAT32, FLOAT64, INT32, INT64, LONG_SUM, UINT8, UINT16, sum_type
-from roikernels._geometry.windows import is_whole, most_taps
-from roikernels._numba.copying import copy
-from roikernels._numba.prepared import prepare
-from roikernels._numba.simd.memory import compared_type, flat, origin_of, spanned
+from roikernels._geometry.windows import most_taps
+from roikernels._numba.simd.memory import compared_type, flat, memory_of, origin_of
 from roikernels._numba.simd.runs import lanes_for
 from roikernels._numba.simd.vectors import REGISTER, lanes_of
+from roikernels._numba.threads import run_shared
 from roikernels._numba.window import forward as kernels
 from roikernels._numba.window import lines
 from roikernels._numba.window.lines import RADIX
@@ -31,9 +29,6 @@ from roikernels._numba.window.rows import (
     three_axes,
 )
 
-# Takes `x`, a flat `out`, and flat `indices` and `saw_negative_zero` or None for either.
-Run = Callable[[HostArray, HostArray, Any, Any], None]
-
 _BLOCK_BYTES = 2**14  # of lines: half of a core's L1 cache
 _SHARED_BYTES = 3 * 2**17  # of the lines of tall windows, which stay in the L2 cache
 _LONGEST_LINE = 2**18  # elements; a wider window is read from the input itself
@@ -45,17 +40,18 @@ _PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13  # of a global window, for threads and
 
 
 class Source(NamedTuple):
-    """An input without its values. The axes are (N, C, *spatial), and the strides are in bytes."""
+    """An input's memory and its layout. The axes are (N, C, *spatial), and strides are in bytes."""
 
+    memory: HostArray
     shape: Shape
     strides: Shape
     dtype: DType
     channels_last: bool
-    origin: int = 0
+    origin: int = 0  # The first element is this far into `memory`.
 
     @property
     def channels(self) -> int:
-        """Those that are innermost."""
+        """Return how many channels lie side by side in memory."""
         return self.shape[1] if self.channels_last else 1
 
     def is_dense(self) -> bool:
@@ -79,37 +75,19 @@ class Source(NamedTuple):
         return Strides(self.origin, planes, image, plane, *(0, 0, *outer)[-2:])
 
 
-def plan_forward(window: Window, source: Source, has_indices: bool) -> Run:
-    is_plain = source.is_dense()
-    if not has_indices:
-        view = source._replace(
-            origin=origin_of(source.shape, source.strides, source.dtype.itemsize)
-        )
-        whole = all(map(is_whole, window.axes))
-        if planned := (_plan_whole if whole else _plan_sliding)(window, view):
-            memory = flat if is_plain else spanned
-            return lambda x, out, indices, flag: planned(memory(x), out, indices, flag)
-    if is_plain:
-        run = _plan_direct(window, source, has_indices)
-        return lambda x, *results: run(flat(x), *results)
-    dense = source.dense()
-    run = plan_forward(window, dense, has_indices)
-
-    def on_a_copy(x: HostArray, *results: Any) -> None:
-        copy(x, copied := np.ndarray(dense.shape, dense.dtype, None, 0, dense.strides))
-        run(copied, *results)
-
-    return on_a_copy
+def source_of(x: HostArray, channels_last: bool) -> Source:
+    origin = origin_of(x.shape, x.strides, x.itemsize)
+    return Source(memory_of(x), x.shape, x.strides, x.dtype, channels_last, origin)
 
 
 def _empty(window: Window, dtype: DType) -> Any:
-    """The number that changes no result."""
+    """Return the number that changes no result: zero for a sum, and the lowest for a maximum."""
     lowest = -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
     return dtype.type(lowest if window.maximum else 0)
 
 
 def _reduction(window: Window, axes: Axes, dtype: DType, terms: int) -> tuple[Any, Any]:
-    """The kernels' `counts` and `empty`, for sums of that many terms in a row."""
+    """Return the kernels' `counts` and `empty`, in a type that can sum `terms` numbers."""
     if window.maximum:
         return None, _empty(window, compared_type(dtype))
     dtype = FLOAT64 if terms > LONG_SUM else sum_type(dtype)
@@ -121,13 +99,14 @@ def _outputs(source: Source, axes: Axes) -> int:
 
 
 def _suits_outputs(wide: WindowAxis, taps: int) -> bool:
-    """Lanes over two cells apart are fetched singly, which must beat merging each output's."""
+    """Say whether to give each output a lane. Cells over two apart must be fetched one by one."""
     fetching = _FETCH_COST * taps * -(-wide.outputs // 16)
     merging = wide.outputs * (_MERGE_COST + taps / wide.kernel)
     return wide.stride <= 2 or (wide.kernel < 8 and fetching < merging)
 
 
-def _plan_direct(window: Window, source: Source, has_indices: bool) -> Run:
+def pool_directly(window: Window, source: Source, out: HostArray, indices: Any) -> None:
+    """Pool a dense input by reading each window's cells in turn."""
     axes = three_axes(window.axes)
     wide, taps, outputs = axes[2], math.prod(map(most_taps, axes)), _outputs(source, axes)
     counts, empty = _reduction(window, axes, source.dtype, taps)
@@ -135,41 +114,46 @@ def _plan_direct(window: Window, source: Source, has_indices: bool) -> Run:
     numbers = partial(lanes_of, INT32 if reach + wide.after < 2**30 else INT64)
     plan = rows_of(outputs, [axis.outputs for axis in axes], source.channels)
     work = math.prod(source.shape) + outputs * (taps / 4 + 1)
-    share = partial(prepare, items=plan.items, work=work)
+    share, arrays = (plan.items, work, plan, axes), (source.memory, out, indices)
     if source.channels > 1:
         lanes = len(lanes_for(empty.dtype, source.channels))
-        run = share(kernels.across_channels, (plan, axes, counts, (empty,) * lanes, numbers(lanes)))
-    elif has_indices and has_short_extent(wide) and _suits_outputs(wide, taps):
+        run_shared(
+            kernels.across_channels, *share, counts, (empty,) * lanes, numbers(lanes), *arrays
+        )
+    elif indices is not None and has_short_extent(wide) and _suits_outputs(wide, taps):
         lanes = 16 if empty.itemsize < 8 else 8
         is_common = wide.kernel in (2, 3) and wide.stride <= 2 and source.dtype == FLOAT32
         sizes = (0,) * (wide.kernel * is_common), (0,) * (wide.stride * (wide.stride <= 2))
-        run = share(kernels.across_outputs, (plan, axes, (empty,) * lanes, numbers(lanes), *sizes))
+        run_shared(
+            kernels.across_outputs, *share, (empty,) * lanes, numbers(lanes), *sizes, *arrays
+        )
     else:
-        return share(kernels.along_window, (plan, axes, counts, (empty,) * 8, numbers(8)))
-    return lambda x, out, indices, _: run(x, out, indices)
+        run_shared(kernels.along_window, *share, counts, (empty,) * 8, numbers(8), *arrays)
 
 
-def _plan_sliding(window: Window, source: Source) -> Run | None:
+def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
+    """Pool down the columns and then along the rows, or return False if that does not suit."""
     axes = three_axes(window.axes)
-    if axes != (UNIT, UNIT, *window.axes)[-3:]:  # its rows are folded, which a view's cannot be
+    if axes != (UNIT, UNIT, *window.axes)[-3:]:  # Rows were joined, which needs a dense array.
         if not source.is_dense():
-            return None
+            return False
         shape = (*source.shape[:2], *[axis.length for axis in axes])
         source = source._replace(shape=shape).dense()
     wide = axes[2]
     is_long = min(most_taps(wide), wide.length // wide.outputs) >= _LONG_WINDOW
     if is_long and source.channels == most_taps(axes[0]) == most_taps(axes[1]) == 1:
-        return None  # a line would only be a copy
-    return _plan_lines(window, axes, source)
+        return False  # A line would only be a copy.
+    return _pool_lines(window, axes, source, out)
 
 
-def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
+def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> bool:
+    """Run the kernel of lines.py, or return False if its lines cannot hold these windows."""
     (deep, tall, wide), channels = axes, source.channels
     span = (wide.kernel - 1) * wide.dilation + 1 if wide.kernel else most_taps(wide)
     down, spacing = most_taps(deep) * most_taps(tall), wide.length / wide.outputs
     fits = span * channels <= _LONGEST_LINE and span <= 2 * wide.length + 32
     if not fits or not source.has_dense_rows():
-        return None
+        return False
 
     is_short = (
         not window.maximum and source.dtype == UINT8 and _fit_short(wide, channels, down, span)
@@ -220,19 +204,20 @@ def _plan_lines(window: Window, axes: Axes, source: Source) -> Run | None:
     layout = lines.Lines(pitch, table, picks.ravel(), lane_step, shares_rows)
     apart = (0,) * max(lane_step, 2)
     size = (len(stages) + rows) * pitch + (2 + len(apart)) * lanes
-    run = prepare(
+    run_shared(
         lines.pool,
-        (plan, axes, source.in_elements(), layout, counts, empty, lanes_of(last_type, 1), apart),
-        items=plan.items,
-        work=math.prod(source.shape) + outputs * (min(down, 12) + len(spans)) / 4,
-        scratch=lambda: (np.zeros(size, empty.dtype),),  # stray denormals would slow spare lanes
+        plan.items,
+        math.prod(source.shape) + outputs * (min(down, 12) + len(spans)) / 4,
+        *(plan, axes, source.in_elements(), layout, counts, empty, lanes_of(last_type, 1), apart),
+        *(source.memory, out),
+        scratch=lambda: (np.zeros(size, empty.dtype),),  # Stray denormals would slow spare lanes.
         most_threads=(math.prod(source.shape) + 2**22) // size,
     )
-    return lambda x, out, _, flag: run(x, out, flag)
+    return True
 
 
 def _fit_short(wide: WindowAxis, channels: int, down: int, span: int) -> bool:
-    """Whether sums of bytes can have lines of 16 bits, which take half the work.
+    """Say whether sums of bytes can have lines of 16 bits, which take half the work.
 
     The last stage may add a few spans in a wider type, unless windows are stored to be picked.
     """
@@ -241,7 +226,7 @@ def _fit_short(wide: WindowAxis, channels: int, down: int, span: int) -> bool:
 
 
 def _spans(taps: int, levels: int) -> list[tuple[int, int]]:
-    """The level and first tap of each span of a window, longest first."""
+    """Return the level and first tap of each span of a window, longest first."""
     spans, at = [], 0
     for level in range(levels, -1, -1):
         firsts = range(at, taps - RADIX**level + 1, RADIX**level)
@@ -251,7 +236,7 @@ def _spans(taps: int, levels: int) -> list[tuple[int, int]]:
 
 
 def _second_pass(wide: WindowAxis, channels: int, lanes: int) -> tuple[int, bool]:
-    """The `step` of `Lines`, and whether outputs are picked from windows at every column."""
+    """Return the `step` of `Lines`, and whether outputs are picked from windows at every column."""
     if not wide.kernel or channels >= lanes:
         return 0, False
     if wide.stride == 1 or (channels == 1 and wide.stride <= (4 if lanes <= 16 else 2)):
@@ -271,7 +256,7 @@ def _levels(wide: WindowAxis, channels: int, lanes: int, lane_step: int) -> int:
 
 
 def _in_memory_order(source: Source) -> Source:
-    """The same cells with rising strides, the longest first, and dense neighbours merged."""
+    """Return the same cells with positive strides, longest first, and adjacent axes merged."""
     origin, merged = source.origin, [(1, source.channels * source.dtype.itemsize)]
     for step, side in sorted(zip(source.strides[2:], source.shape[2:], strict=True), key=_distance):
         origin += min(step, 0) * (side - 1) // source.dtype.itemsize
@@ -288,49 +273,43 @@ def _distance(axis: tuple[int, int]) -> int:
     return abs(axis[0])
 
 
-def _plan_whole(window: Window, given: Source) -> Run | None:
-    """Global pooling, in any order of cells. A second stage has no `window.axes`."""
+def pool_whole(window: Window, given: Source, out: HostArray) -> bool:
+    """Pool each whole plane in memory order, or return False if its layout does not suit.
+
+    A large plane is pooled in pieces, and those by a second call, whose `window` has no axes.
+    """
     source, channels = _in_memory_order(given), given.channels
     cells, volumes = math.prod(source.shape[2:]), source.shape[0] * source.shape[1] // channels
     is_sparse = source.shape[-1] == 1 < cells and channels < 16
     if len(source.shape) > 4 or is_sparse or not source.has_dense_rows():
-        return None
+        return False
     is_signal = channels == 1 and given.is_dense() and given.shape[-1] == cells and window.axes
     window = Window((), window.maximum, False, window.divisor or cells)
     rows, columns = (1, *source.shape[2:])[-2:]
     counts, empty = _reduction(window, (UNIT, UNIT, UNIT), source.dtype, 1)
     pieces_of_row = columns * empty.itemsize // REGISTER // LONG_SUM
     if channels == 1 and max(rows, pieces_of_row) <= LONG_SUM:
-        constants = source.in_elements(), rows, columns, counts, empty
-        run = prepare(kernels.whole_volumes, constants, items=volumes, work=volumes * (cells + 32))
-        return lambda x, out, _, flag: run(x, out, flag)
+        arguments = source.in_elements(), rows, columns, counts, empty, source.memory, out
+        run_shared(kernels.whole_volumes, volumes, volumes * (cells + 32), *arguments)
+        return True
     if is_signal:
-        return None  # a line would only be a copy
+        return False  # A line would only be a copy.
 
-    if rows == 1:  # any length of row will do, so take one that repays a pass
+    if rows == 1:  # Any length of row will do, so take one that repays a pass.
         lengths = [n for n, least in ((1, 256), (given.shape[-1], 32)) if n * channels >= least]
         columns = lengths[0] if lengths else cells
         rows, pixel = cells // columns, source.strides[-1]
         strides = *source.strides[:2], columns * pixel, pixel
         source = source._replace(shape=(*source.shape[:2], rows, columns), strides=strides)
     tall, wide = _pieces(rows, _PIECE_ROWS), _pieces(columns, max(_PIECE_ELEMENTS // channels, 1))
-    is_last = tall.outputs == wide.outputs == 1
-    pieces = Window((), window.maximum, False, window.divisor if is_last else 1)
-    first = _plan_lines(pieces, (UNIT, tall, wide), source)
-    if is_last or not first:
-        return first
-
+    axes = UNIT, tall, wide
+    if tall.outputs == wide.outputs == 1:
+        return _pool_lines(window, axes, source, out)
     shape = (*source.shape[:2], tall.outputs, wide.outputs)
-    partials = Source(shape, (), empty.dtype, source.channels_last).dense()
-    second = _plan_whole(window, partials)
-    assert second is not None
-
-    def in_two_stages(x: HostArray, out: HostArray, _: None, flag: Any) -> None:
-        between = flat(np.empty(math.prod(shape), empty.dtype))
-        first(x, between, None, flag)
-        second(between, out, None, flag)
-
-    return in_two_stages
+    memory = flat(np.empty(math.prod(shape), empty.dtype))
+    pieces = Source(memory, shape, (), empty.dtype, source.channels_last).dense()
+    is_pooled = _pool_lines(window._replace(divisor=1), axes, source, memory)
+    return is_pooled and pool_whole(window, pieces, out)
 
 
 def _pieces(length: int, most: int) -> WindowAxis:

@@ -1,8 +1,8 @@
 """Windows on many small planes, which leave most lanes idle unless the channels go last."""
 
 import math
+from collections.abc import Callable
 
-from roikernels._core.backend import WindowStep
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import Window
 from roikernels._geometry.windows import is_whole
@@ -21,7 +21,7 @@ def suit(window: Window, shape: Shape) -> bool:
 
 
 def transposed(
-    step: WindowStep, source: HostArray, target: HostArray, indices: HostArray | None
+    step: Callable[..., None], source: HostArray, target: HostArray, indices: HostArray | None
 ) -> None:
     """Take a channels-last `step` on channels-first arrays, of which it writes the last two."""
     arrays = [source, target] if indices is None else [source, target, indices]

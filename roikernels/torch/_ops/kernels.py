@@ -11,7 +11,7 @@ from roikernels._core.types import INT64
 from roikernels._inputs.arrays import native
 from roikernels._inputs.box_forms import Regions
 from roikernels._inputs.features import Outline, read_features
-from roikernels._ops import roi_forward, window_call
+from roikernels._ops import roi_call, window_call
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import RoiCall
 from roikernels.torch._ops.memory import as_tensor, view
@@ -80,7 +80,7 @@ def _forward(
         with_argmax
         or (contiguous and len(first.shape) == 4 and has_channels_last(first.shape, first.strides))
     ):
-        results = roi_forward.pool(operator, geometry, x, regions, channel_axis)
+        results = roi_call.pool(operator, geometry, x, regions, channel_axis)
         return results if operator.extras else [results]
     call = RoiCall(operator, geometry, x, regions, channel_axis)
     out = None
