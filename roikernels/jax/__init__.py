@@ -1,7 +1,7 @@
-"""Every operator on JAX arrays, under `jit`, `grad` and `vmap`.
+"""Runs every operator on JAX arrays, under `jit`, `grad` and `vmap`.
 
-Each function has the name and the arguments of its top-level twin, without `out`. A box whose image
-index is -1 is padding: its results are 0 and it has no gradient.
+Each function has the name and the arguments of its namesake in `roikernels`, without `out`. A box
+whose image index is -1 is padding: its results are 0 and it has no gradient.
 
 Examples
 --------

@@ -1,4 +1,8 @@
-"""Runs a top-level function on XLA's own buffers, and on a GPU on XLA's stream."""
+"""Runs a top-level function on XLA's own buffers, and on a GPU on XLA's stream.
+
+This file holds our one experimental API of JAX, `buffer_callback`. The stable `pure_callback` would
+copy every array through the host.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +17,7 @@ from roikernels._inputs.arrays import native, read_data
 from roikernels._inputs.dlpack import read_foreign
 from roikernels._ops.backends import cuda
 
-_CPU = 1  # as DLPack numbers devices
+_CPU = 1  # This is DLPack's code for the device.
 
 
 def _on_gpu(context: Any, device: int) -> AbstractContextManager[Any]:
@@ -23,7 +27,7 @@ def _on_gpu(context: Any, device: int) -> AbstractContextManager[Any]:
 
 
 def _copy(result: Any, target: Any) -> None:
-    """On a GPU with our own kernel, so that CuPy compiles none of its own."""
+    """Copy a result into a buffer. On a GPU our kernel does it, so that CuPy compiles none."""
     if isinstance(target, np.ndarray):
         target[...] = result
         return
@@ -33,7 +37,7 @@ def _copy(result: Any, target: Any) -> None:
 
 
 def run_on_buffers(function: Callable[..., Any], context: Any, outputs: Any, arrays: Any) -> None:
-    """`function` takes the first output and the arrays. Its results are put in the outputs."""
+    """Call `function` with the first output and the arrays, and put its results in the outputs."""
     kind, device = outputs[0].__dlpack_device__()
     with nullcontext() if kind == _CPU else _on_gpu(context, device):
         read = np.asarray if kind == _CPU else lambda buffer: native(read_foreign(buffer, "buffer"))
@@ -45,7 +49,7 @@ def run_on_buffers(function: Callable[..., Any], context: Any, outputs: Any, arr
 
 
 def call(function: Callable[..., Any], results: list[Any], arrays: Any) -> list[Any]:
-    """Stage `run_on_buffers`. `results` have the shapes and types of what `function` returns."""
+    """Add a call of `function` to the trace. Its results have the shapes and types of `results`."""
     describe: Any = jax.ShapeDtypeStruct
     types = [describe(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in results]
 

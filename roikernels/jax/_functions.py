@@ -24,10 +24,14 @@ _PADDING = -1
 
 
 def function_of(operator: Record) -> Callable[..., Any]:
-    twin = inspect.signature(getattr(roikernels, operator.name))
-    signature = twin.replace(parameters=[p for p in twin.parameters.values() if p.name != "out"])
+    """Return an operator's JAX function, which has its top-level signature without `out`."""
+    original = inspect.signature(getattr(roikernels, operator.name))
+    signature = original.replace(
+        parameters=[p for p in original.parameters.values() if p.name != "out"]
+    )
     names = operator.arrays
-    # Their values are checked at once, if they are known. Regions may hold padding, so theirs wait.
+    # The values of these are checked at once, if they are known. Boxes may be padding, so an
+    # operator that has boxes checks no value here.
     checked = [] if operator.box_kinds else [n for n in names[1:] if n not in operator.gradients]
 
     def function(*arguments: Any, **keywords: Any) -> Any:
@@ -35,23 +39,23 @@ def function_of(operator: Record) -> Callable[..., Any]:
         passed = {name: given.pop(name) for name in names if name in given}
         arrays = {name: _read(operator, name, value) for name, value in passed.items()}
         known = {name: passed[name] for name in checked if _is_on_host(passed.get(name))}
-        # Before equal options of other types share a trace.
-        _outlined(operator, {n: a for n, a in arrays.items() if n not in known}, given | known)
-        return _run(operator.name, tuple([(n, _frozen(v, n)) for n, v in given.items()]), arrays)
+        # Check before `jit`, which would let equal options of different types share one trace.
+        _check(operator, {n: a for n, a in arrays.items() if n not in known}, given | known)
+        return _run(operator.name, tuple([(n, _hashable(v, n)) for n, v in given.items()]), arrays)
 
     function.__name__ = function.__qualname__ = operator.name
     function.__module__, function.__signature__ = "roikernels.jax", signature  # type: ignore[attr-defined]
     gradients = " and ".join(f"`{name}`" for name in operator.gradients)
     ending = f"differentiable in {gradients}" if gradients else "with no gradient"
-    function.__doc__ = f"`roikernels.{operator.name}` on JAX arrays, {ending}."
+    function.__doc__ = f"Run `roikernels.{operator.name}` on JAX arrays, {ending}."
     return function
 
 
-def _frozen(value: Any, name: str) -> Any:
-    if isinstance(value, type):  # a scalar type, which has the methods of an array
+def _hashable(value: Any, name: str) -> Any:
+    if isinstance(value, type):  # A scalar type has the methods of an array.
         return value
     value = options.listed(value, name)
-    return tuple([_frozen(item, name) for item in value]) if options.is_sequence(value) else value
+    return tuple([_hashable(item, name) for item in value]) if options.is_sequence(value) else value
 
 
 def _is_on_host(value: Any) -> bool:
@@ -64,7 +68,7 @@ def _outline(array: Any) -> Any:
 
 
 def _read(operator: Record, name: str, value: Any) -> Any:
-    """A JAX array, or a list of them for a pyramid's maps or for one set of boxes per image."""
+    """Return a JAX array, or a list of them for a pyramid or for one set of boxes per image."""
     if value is None:
         return None
     if isinstance(value, (list, tuple)) and (name == "x" or name in operator.box_kinds):
@@ -76,8 +80,8 @@ def _read(operator: Record, name: str, value: Any) -> Any:
     return jnp.asarray(value)
 
 
-def _outlined(operator: Record, arrays: Arrays, given: dict[str, Any]) -> Any:
-    """Check a call, and return the outlines of its results."""
+def _check(operator: Record, arrays: Arrays, given: dict[str, Any]) -> Any:
+    """Check a call, and return arrays without memory that have its results' shapes and types."""
     function = getattr(roikernels, operator.name)
     return function(**jax.tree.map(_outline, arrays), **given)
 
@@ -85,20 +89,20 @@ def _outlined(operator: Record, arrays: Arrays, given: dict[str, Any]) -> Any:
 @partial(jax.jit, static_argnums=(0, 1))
 def _run(name: str, given: Options, arrays: Arrays) -> Any:
     operator = RECORDS[name]
-    outlines, structure = jax.tree.flatten(_outlined(operator, arrays, dict(given)))
+    outlines, structure = jax.tree.flatten(_check(operator, arrays, dict(given)))
     arrays, is_padding = _without_padding(operator, arrays)
     results = _differentiable(operator, dict(given), outlines)(arrays)
     if is_padding is not None:
-        results = [_where_not(is_padding, a, jnp.zeros((), a.dtype)) for a in results]
+        results = [_replace_rows(is_padding, a, jnp.zeros((), a.dtype)) for a in results]
     return jax.tree.unflatten(structure, results)
 
 
-def _where_not(is_padding: Any, array: Any, other: Any) -> Any:
+def _replace_rows(is_padding: Any, array: Any, other: Any) -> Any:
     return jnp.where(is_padding.reshape(-1, *[1] * (array.ndim - 1)), other, array)
 
 
 def _without_padding(operator: Record, arrays: Arrays) -> tuple[Arrays, Any]:
-    """Put a harmless box in place of each that is padding, and say which those are."""
+    """Return the arrays with a valid box in place of each padding row, and a mask of those rows."""
     role = next((name for name in operator.box_kinds if arrays.get(name) is not None), None)
     if role is None or isinstance(arrays[role], list) or not arrays[role].size:
         return arrays, None
@@ -114,7 +118,7 @@ def _without_padding(operator: Record, arrays: Arrays) -> tuple[Arrays, Any]:
         return arrays, None
     is_padding, others = image == _PADDING, {role: np.resize(unit, boxes.shape[1:])}
     replaced = {
-        name: _where_not(is_padding, array, jnp.asarray(others.get(name, 0), array.dtype))
+        name: _replace_rows(is_padding, array, jnp.asarray(others.get(name, 0), array.dtype))
         for name, array in arrays.items()
         if name != operator.arrays[0] and array is not None
     }
@@ -122,6 +126,7 @@ def _without_padding(operator: Record, arrays: Arrays) -> tuple[Arrays, Any]:
 
 
 def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]) -> Any:
+    """Return the operator as a function of its arrays, with its backward as a custom VJP."""
     forward, first = getattr(roikernels, operator.name), operator.arrays[0]
     has_out = "out" in inspect.signature(forward).parameters
     backward_given = {name: value for name, value in given.items() if name != "return_indices"}
@@ -132,7 +137,7 @@ def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]
 
     @jax.custom_vjp
     def pool(arrays: Arrays) -> list[Any]:
-        if not any(np.prod(outline.shape) for outline in outlines):  # XLA gives those no memory
+        if not any(np.prod(outline.shape) for outline in outlines):  # XLA gives them no memory.
             return [jnp.zeros(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in outlines]
         return _callbacks.call(write, outlines, arrays)
 
@@ -160,15 +165,15 @@ def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]
             return (gradients,)
         inputs, shapes = dict(arrays), {}
         likes, structure = jax.tree.flatten(tuple([arrays[name] for name in wrt]))
-        if wrt == (first,) and operator.is_linear:  # so that the features need not be kept
+        if wrt == (first,) and operator.is_linear:  # Then the features need not be kept.
             x = inputs.pop(first)
             shapes[first] = [level.shape for level in x] if isinstance(x, list) else x.shape
         backward = getattr(roikernels, f"{operator.name}_backward")
 
-        def spread(_: Any, pair: tuple[Any, Arrays]) -> Any:
+        def gradients_of(_: Any, pair: tuple[Any, Arrays]) -> Any:
             return backward(pair[0], **pair[1], **shapes, **backward_given, wrt=wrt)
 
-        results = _callbacks.call(spread, likes, (grads[0], inputs))
+        results = _callbacks.call(gradients_of, likes, (grads[0], inputs))
         return (gradients | dict(zip(wrt, jax.tree.unflatten(structure, results), strict=True)),)
 
     pool.defvjp(save, differentiate, symbolic_zeros=True)
@@ -176,14 +181,14 @@ def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]
 
 
 def _narrowed(column: Any) -> Any:
-    """NumPy's 64-bit integers as their places in order, since JAX would cut them to 32 bits."""
+    """Replace NumPy's 64-bit integers by their ranks, since JAX would cut them to 32 bits."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.itemsize == 8:
         return np.unique(column, return_inverse=True)[1].reshape(column.shape)
     return column
 
 
 def with_any_size(sized: Callable[..., Any]) -> Callable[..., Any]:
-    """From a function that needs `size`, one that does without it when nothing is tracing."""
+    """Wrap a suppression function so that it needs `size` only under `jit` or `vmap`."""
 
     @wraps(sized)
     def function(boxes: Any, scores: Any, iou_threshold: float, **keywords: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Every operator on PyTorch tensors, with autograd, and the RoI operators as modules."""
+"""Runs every operator on PyTorch tensors, with autograd, and has the RoI operators as modules."""
 
 from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
@@ -77,6 +77,7 @@ __all__ = [
 
 release_0_1.define_aliases()
 
+# Pickles hold a class's path, so it must be a public one.
 for _name in __all__:
     if _name[0].isupper() and _name not in ("Crops", "Rectified"):
-        globals()[_name].__module__ = __name__  # so that pickles name no private module
+        globals()[_name].__module__ = __name__

@@ -1,11 +1,10 @@
-"""The RoI operators on tensors."""
+"""Holds every operator as a function on tensors."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import _register_namedtuple
 
 from roikernels._inputs import options
 from roikernels._ops.crops import Crops
@@ -13,12 +12,12 @@ from roikernels._ops.perspective import Rectified
 from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
 from roikernels.torch._ops import attention, calls, crops, overlaps
+from roikernels.torch._ops.private import register_result
 
 Indices = Tensor | Sequence[int] | None
 Boxes = Tensor | Sequence[Any]
 
-# Lets torch.export save a program that returns one.
-_register_namedtuple(Rectified, serialized_type_name="roikernels.Rectified")
+register_result(Rectified)
 
 
 def roi_align(
@@ -33,7 +32,7 @@ def roi_align(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.roi_align` on tensors, with gradients for `x` and `boxes`.
+    """Run `roikernels.roi_align` on tensors, with gradients for `x` and `boxes`.
 
     Examples
     --------
@@ -59,7 +58,7 @@ def psroi_align(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.psroi_align` on tensors.
+    """Run `roikernels.psroi_align` on tensors.
 
     Examples
     --------
@@ -87,7 +86,7 @@ def multiscale_roi_align(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.multiscale_roi_align` on tensors, with gradients for every map and `boxes`.
+    """Run `roikernels.multiscale_roi_align` on tensors, with gradients for every map and `boxes`.
 
     Examples
     --------
@@ -115,7 +114,7 @@ def roi_align_rotated(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.roi_align_rotated` on tensors.
+    """Run `roikernels.roi_align_rotated` on tensors.
 
     Examples
     --------
@@ -140,7 +139,7 @@ def roi_pool(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.roi_pool` on tensors.
+    """Run `roikernels.roi_pool` on tensors.
 
     Examples
     --------
@@ -164,7 +163,7 @@ def psroi_pool(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.psroi_pool` on tensors.
+    """Run `roikernels.psroi_pool` on tensors.
 
     Examples
     --------
@@ -192,7 +191,7 @@ def deformable_psroi_pool(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.deformable_psroi_pool` on tensors, with gradients for `x` and `offsets`.
+    """Run `roikernels.deformable_psroi_pool` on tensors, with gradients for `x` and `offsets`.
 
     Examples
     --------
@@ -219,7 +218,7 @@ def prroi_pool(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.prroi_pool` on tensors, with gradients for `x` and `boxes`.
+    """Run `roikernels.prroi_pool` on tensors, with gradients for `x` and `boxes`.
 
     Examples
     --------
@@ -245,7 +244,7 @@ def roi_perspective_transform(
     boxes_per_image: Indices = None,
     channel_axis: int = 1,
 ) -> Rectified:
-    """`roikernels.roi_perspective_transform` on tensors. Only `output` has a gradient.
+    """Run `roikernels.roi_perspective_transform` on tensors. Only `output` has a gradient.
 
     Examples
     --------
@@ -273,7 +272,7 @@ def max_pool(
     return_indices: bool = False,
     channel_axis: int = 1,
 ) -> Any:
-    """`roikernels.max_pool` on tensors.
+    """Run `roikernels.max_pool` on tensors.
 
     Examples
     --------
@@ -298,7 +297,7 @@ def avg_pool(
     divisor_override: int | None = None,
     channel_axis: int = 1,
 ) -> Tensor:
-    """`roikernels.avg_pool` on tensors. Unlike PyTorch's, it leaves padding out by default.
+    """Run `roikernels.avg_pool` on tensors. Unlike PyTorch's, it leaves padding out by default.
 
     Examples
     --------
@@ -314,7 +313,7 @@ def avg_pool(
 def adaptive_max_pool(
     x: Tensor, output_size: Sizes, *, return_indices: bool = False, channel_axis: int = 1
 ) -> Any:
-    """`roikernels.adaptive_max_pool` on tensors.
+    """Run `roikernels.adaptive_max_pool` on tensors.
 
     Examples
     --------
@@ -327,7 +326,7 @@ def adaptive_max_pool(
 
 
 def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, channel_axis: int = 1) -> Tensor:
-    """`roikernels.adaptive_avg_pool` on tensors.
+    """Run `roikernels.adaptive_avg_pool` on tensors.
 
     Examples
     --------
@@ -347,9 +346,10 @@ def deformable_attention(
     *,
     points_per_level: Sequence[int] | None = None,
 ) -> Tensor:
-    """`roikernels.deformable_attention`, differentiable in `value`, `locations` and `weights`.
+    """Run `roikernels.deformable_attention` on tensors.
 
-    Under autocast each keeps its type, and positions and sums are at least float32.
+    `value`, `locations` and `weights` have gradients. Under autocast each keeps its type, and
+    positions and sums are at least float32.
 
     Examples
     --------
@@ -363,7 +363,7 @@ def deformable_attention(
 
 
 def box_iou(boxes: Tensor, others: Any, *, paired: bool = False, over: str = "union") -> Tensor:
-    """`roikernels.box_iou` on tensors. It has no gradient, which `vision.box_iou` has.
+    """Run `roikernels.box_iou` on tensors. It has no gradient, but `vision.box_iou` has one.
 
     Examples
     --------
@@ -382,7 +382,7 @@ def box_iou_rotated(
     over: str = "union",
     clockwise: bool = False,
 ) -> Tensor:
-    """`roikernels.box_iou_rotated` on tensors. It has no gradient.
+    """Run `roikernels.box_iou_rotated` on tensors. It has no gradient.
 
     Examples
     --------
@@ -396,7 +396,7 @@ def box_iou_rotated(
 def nms(
     boxes: Tensor, scores: Any, iou_threshold: float, *, groups: Any = None, size: int | None = None
 ) -> Tensor:
-    """`roikernels.nms` on tensors. A CUDA graph can capture it if it has a `size`.
+    """Run `roikernels.nms` on tensors. A CUDA graph can capture it if it has a `size`.
 
     Examples
     --------
@@ -417,7 +417,7 @@ def nms_rotated(
     size: int | None = None,
     clockwise: bool = False,
 ) -> Tensor:
-    """`roikernels.nms_rotated` on tensors. A CUDA graph can capture it if it has a `size`.
+    """Run `roikernels.nms_rotated` on tensors. A CUDA graph can capture it if it has a `size`.
 
     Examples
     --------
@@ -450,7 +450,7 @@ def crop(
     image_index: Indices = None,
     boxes_per_image: Indices = None,
 ) -> Crops:
-    """`roikernels.crop` on tensors. It has no gradient, and autocast leaves `dtype` as it is.
+    """Run `roikernels.crop` on tensors. It has no gradient, and autocast leaves `dtype` as it is.
 
     Pass a planar (C, H, W) picture as ``picture.permute(1, 2, 0)``, which is not copied.
 

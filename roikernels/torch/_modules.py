@@ -1,4 +1,4 @@
-"""The RoI operators as modules without parameters."""
+"""Holds the RoI operators as modules."""
 
 import inspect
 import math
@@ -17,7 +17,7 @@ from roikernels.torch._ops import calls
 
 
 class Configured(nn.Module):
-    """A module whose options are plain attributes, which can be changed between calls."""
+    """Keeps a module's options as attributes, which can be changed between calls."""
 
     _function: Any
 
@@ -44,8 +44,10 @@ class Configured(nn.Module):
 
 
 class _Pooler(Configured):
+    """Runs the function that its subclass names, with the options that it was built with."""
+
     def __init__(self, *options: Any) -> None:
-        """`options` are the function's, in its order."""
+        """Keep `options`, which are in the order of the function's parameters."""
         parameters = inspect.signature(self._function).parameters.values()
         names = [each.name for each in list(parameters)[2:] if each.annotation != Indices]
         super().__init__(**dict(zip(names, options, strict=True)))
@@ -59,7 +61,7 @@ class _Pooler(Configured):
 
 
 class RoIAlign(_Pooler, function=_functions.roi_align):
-    """`roikernels.roi_align` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.roi_align` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -82,7 +84,7 @@ class RoIAlign(_Pooler, function=_functions.roi_align):
 
 
 class PSRoIAlign(_Pooler, function=_functions.psroi_align):
-    """`roikernels.psroi_align` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.psroi_align` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -103,7 +105,7 @@ class PSRoIAlign(_Pooler, function=_functions.psroi_align):
 
 
 class MultiScaleRoIAlign(_Pooler, function=_functions.multiscale_roi_align):
-    """`roikernels.multiscale_roi_align` as a module, called with `(x, boxes)` and any `levels=`.
+    """Runs `roikernels.multiscale_roi_align` when called with `(x, boxes)` and any `levels=`.
 
     Examples
     --------
@@ -150,7 +152,7 @@ class MultiScaleRoIAlign(_Pooler, function=_functions.multiscale_roi_align):
 
 
 class RoIAlignRotated(_Pooler, function=_functions.roi_align_rotated):
-    """`roikernels.roi_align_rotated` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.roi_align_rotated` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -175,7 +177,7 @@ class RoIAlignRotated(_Pooler, function=_functions.roi_align_rotated):
 
 
 class RoIPool(_Pooler, function=_functions.roi_pool):
-    """`roikernels.roi_pool` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.roi_pool` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -191,7 +193,7 @@ class RoIPool(_Pooler, function=_functions.roi_pool):
 
 
 class PSRoIPool(_Pooler, function=_functions.psroi_pool):
-    """`roikernels.psroi_pool` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.psroi_pool` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -212,7 +214,7 @@ class PSRoIPool(_Pooler, function=_functions.psroi_pool):
 
 
 class PrRoIPool(_Pooler, function=_functions.prroi_pool):
-    """`roikernels.prroi_pool` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.prroi_pool` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -233,7 +235,7 @@ class PrRoIPool(_Pooler, function=_functions.prroi_pool):
 
 
 class RoIPerspectiveTransform(_Pooler, function=_functions.roi_perspective_transform):
-    """`roikernels.roi_perspective_transform` as a module, called with `(x, boxes)`.
+    """Runs `roikernels.roi_perspective_transform` when called with `(x, boxes)`.
 
     Examples
     --------
@@ -255,7 +257,7 @@ class RoIPerspectiveTransform(_Pooler, function=_functions.roi_perspective_trans
 
 
 class PrRoIPool2D(Configured):
-    """`prroi_pool` with the interface that ATOM and DiMP use, called with `(features, rois)`.
+    """Runs `prroi_pool` with the interface that ATOM and DiMP import from PreciseRoIPooling.
 
     The result is contiguous, so that `.view` works on it. A tracker's boxes can leave the map or
     turn inside out while they are refined, so there is no `BoxWarning`.
@@ -291,7 +293,7 @@ class PrRoIPool2D(Configured):
 
 
 class DeformablePSRoIPool(Configured):
-    """Pool each box, predict an offset for each bin from that, and pool again with the offsets.
+    """Pools each box, predicts an offset for each bin from that, and pools again with the offsets.
 
     It is called with `(x, boxes)`. The predictor's last layer starts at zero, so a new module
     pools exactly as `deformable_psroi_pool` does without offsets.
@@ -310,7 +312,7 @@ class DeformablePSRoIPool(Configured):
     Attributes
     ----------
     predictor : torch.nn.Sequential
-        From a box's flattened (C_out, PH, PW) values to its flattened (2, PH, PW) offsets.
+        Maps a box's flattened (C_out, PH, PW) values to its flattened (2, PH, PW) offsets.
 
     Examples
     --------
@@ -363,7 +365,7 @@ class DeformablePSRoIPool(Configured):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "convention" not in state:  # pickled by release 0.1.0
+        if "convention" not in state:  # Release 0.1.0 pickled it.
             *names, last = state["_option_names"]
             state = state | {"convention": "paddle", "_option_names": (*names, "convention", last)}
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -378,12 +380,11 @@ class DeformablePSRoIPool(Configured):
     ) -> Tensor:
         """Pool `boxes` from `x`, in any of the forms that the function takes."""
         given = {"image_index": image_index, "boxes_per_image": boxes_per_image, **self._options()}
-        plain = _functions.deformable_psroi_pool(x, boxes, None, **given).movedim(
-            given["channel_axis"], 1
-        )
-        _check_channels(x, given["channel_axis"], self.in_channels)
-        shape = 2, plain.shape[2], plain.shape[3]
-        offsets = self.predictor(plain.flatten(1)).unflatten(1, shape)
+        rigid = _functions.deformable_psroi_pool(x, boxes, None, **given)
+        _check_channels(x, self.channel_axis, self.in_channels)
+        rigid = rigid.movedim(self.channel_axis, 1)
+        shape = 2, rigid.shape[2], rigid.shape[3]
+        offsets = self.predictor(rigid.flatten(1)).unflatten(1, shape)
         return _functions.deformable_psroi_pool(x, boxes, offsets, **given)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch._export.portable import is_served
+from roikernels.torch._export.portable import has_kernels
 from roikernels.torch._functions import deformable_attention
 from roikernels.torch._ops import attention
 
@@ -30,7 +30,7 @@ def ms_deform_attn_forward(
     weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    """`roikernels.torch.deformable_attention`, with the extension's arguments.
+    """Run `roikernels.torch.deformable_attention` with the extension's arguments.
 
     The levels follow one another, so `level_start_index` is not read. Nor is `im2col_step`: any
     batch size works.
@@ -48,7 +48,7 @@ def ms_deform_attn_backward(
     im2col_step: int,
 ) -> list[Tensor]:
     """Return the gradients of `value`, `locations` and `weights`."""
-    if not is_served([value]):
+    if not has_kernels([value]):
         with torch.enable_grad():
             given = [tensor.detach().requires_grad_() for tensor in (value, locations, weights)]
             output = deformable_attention(given[0], shapes, given[1], given[2])

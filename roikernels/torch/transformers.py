@@ -13,6 +13,8 @@ from roikernels.torch._functions import deformable_attention
 
 __all__ = ["swap_attention"]
 
+# Pickles of swapped models name `_attend`, `_attend_by_level`, `_submodule_forward` and
+# `_new_layer`, so those names must never change.
 _SUBMODULE = "MultiScaleDeformableAttention"
 
 
@@ -58,34 +60,34 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _takes_the_same(theirs: Any, ours: Any) -> bool:
+def _same_parameters(theirs: Any, ours: Any) -> bool:
     return list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
 
 
-def _stand_in(function: Any) -> Callable[..., Tensor] | None:
-    """Ours for one of their functions, which is known by its name and its parameters."""
+def _replacement(function: Any) -> Callable[..., Tensor] | None:
+    """Return our version of a function of theirs, known by its name and parameters, or None."""
     if not isinstance(function, FunctionType) or function in _FUNCTIONS.values():
         return function if isinstance(function, FunctionType) else None
     ours = _FUNCTIONS.get(function.__name__)
-    return ours if ours and _takes_the_same(function, ours) else None
+    return ours if ours and _same_parameters(function, ours) else None
 
 
 def _rebound(function: Any) -> Any:
-    """A copy that calls ours in place of its module's function, or None if it calls none.
+    """Return a copy of `function` that calls our attention, or None if it calls no attention.
 
-    Patching the module would change every other model of that kind in the process.
+    Patching its module instead would change every other model of that class in the process.
     """
     if not isinstance(function, FunctionType):
         return None
     names, cells = function.__globals__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):  # a decorator holds it in a cell
+    if wrapped := getattr(function, "__wrapped__", None):  # A decorator holds it in a cell.
         if not (inner := _rebound(wrapped)) or not any(
             c.cell_contents is wrapped for c in cells or ()
         ):
             return None
         cells = tuple([CellType(inner) if c.cell_contents is wrapped else c for c in cells or ()])
     else:
-        found = {name: _stand_in(names.get(name)) for name in function.__code__.co_names}
+        found = {name: _replacement(names.get(name)) for name in function.__code__.co_names}
         if not (found := {name: ours for name, ours in found.items() if ours}):
             return None
         # With the module's name, `torch.compile` would look the function up in the module.
@@ -96,55 +98,58 @@ def _rebound(function: Any) -> Any:
 
 
 @cache
-def _swapped_class(kind: Any) -> Any:
-    """The subclass whose `forward` uses ours, or None. Unlike a method on one layer, it copies."""
-    if "_unswapped" in vars(kind):
-        return kind
-    is_submodule = kind.__name__ == _SUBMODULE and _takes_the_same(kind.forward, _submodule_forward)
-    if not (forward := _submodule_forward if is_submodule else _rebound(kind.forward)):
+def _swapped_class(cls: Any) -> Any:
+    """Return a subclass whose `forward` uses our attention, or None if `cls` has none to swap.
+
+    Unlike a method that is set on one layer, a subclass survives copying and pickling.
+    """
+    if "_unswapped" in vars(cls):
+        return cls
+    is_submodule = cls.__name__ == _SUBMODULE and _same_parameters(cls.forward, _submodule_forward)
+    if not (forward := _submodule_forward if is_submodule else _rebound(cls.forward)):
         return None
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_layer, (kind,), layer.__getstate__()  # type: ignore[no-untyped-call]
+        return _new_layer, (cls,), layer.__getstate__()  # type: ignore[no-untyped-call]
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": kind}
-    return type(kind.__name__, (kind,), {**members, "__module__": __name__})
+    members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": cls}
+    return type(cls.__name__, (cls,), {**members, "__module__": __name__})
 
 
-def _new_layer(kind: Any) -> Any:
-    """Pickles name this function."""
-    return object.__new__(_swapped_class(kind))
+def _new_layer(cls: Any) -> Any:
+    """Return an empty swapped layer, for unpickling or copying to fill."""
+    return object.__new__(_swapped_class(cls))
 
 
 def _is_discrete(layer: nn.Module) -> bool:
     return any(type(item) is str and item == "discrete" for item in vars(layer).values())
 
 
-def _own_forward(layer: nn.Module, kind: Any) -> str | None:
-    """The name of any `forward` that is bound to this layer alone, and must follow its class.
+def _own_forward(layer: nn.Module, cls: Any) -> str | None:
+    """Return the name of any `forward` that is bound to this layer alone, and must be replaced.
 
     Hooks that place a model on devices bind one, and so do kernels from the hub.
     """
     name = next((name for name in ("_old_forward", "forward") if name in vars(layer)), None)
     bound = getattr(vars(layer).get(name or ""), "__func__", None)
-    is_known = bound in (kind.forward, kind._unswapped.forward)
-    if name and not (is_known or (bound and kind.__name__ == _SUBMODULE)):
+    is_known = bound in (cls.forward, cls._unswapped.forward)
+    if name and not (is_known or (bound and cls.__name__ == _SUBMODULE)):
         raise ValueError(
-            f"a {kind.__name__} has its forward wrapped, so it cannot be swapped: call "
+            f"a {cls.__name__} has its forward wrapped, so it cannot be swapped: call "
             "swap_attention before compiling or wrapping it"
         )
     return name
 
 
 def _changes(layer: Any) -> dict[str, Any]:
-    """The attributes that a layer must get to use ours."""
+    """Return the attributes that a layer needs in order to use our attention."""
     changes: dict[str, Any] = {
-        n: ours for n, item in vars(layer).items() if (ours := _stand_in(item))
+        n: ours for n, item in vars(layer).items() if (ours := _replacement(item))
     }
-    if not isinstance(layer, ScriptModule) and (kind := _swapped_class(layer.__class__)):
-        changes["__class__"] = kind
-        if name := _own_forward(layer, kind):
-            changes[name] = MethodType(kind.forward, layer)
+    if not isinstance(layer, ScriptModule) and (cls := _swapped_class(layer.__class__)):
+        changes["__class__"] = cls
+        if name := _own_forward(layer, cls):
+            changes[name] = MethodType(cls.forward, layer)
     return changes
 
 

@@ -62,10 +62,7 @@ def test_eager_in_every_way(kind, size):
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(Detector(kind, size)(boxes.clone().requires_grad_(), scores, groups), want)
     assert_close(torch.fx.symbolic_trace(Detector(kind, size))(*given), want)
-    with (
-        patch.object(portable, "_SERVED", set()),
-        patch.object(overlaps, "is_direct", lambda *_: False),
-    ):
+    with patch.object(portable, "_SERVED", set()):
         iou = kind.functions(rkt)[0](boxes, boxes[want[0]], over="first")
     assert_close(iou, want[1])
 

@@ -1,4 +1,4 @@
-"""When a call takes its composition in place of our kernels."""
+"""Decides when a call runs as a composition of PyTorch's own ops instead of our kernels."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,16 +16,17 @@ from roikernels._ops.roi_call import RoiCall
 from roikernels.torch._export.compose import compose, geometry_of
 from roikernels.torch._ops import shapes
 from roikernels.torch._ops.autograd import OPS, refuse_gradient
-from roikernels.torch._ops.library import Op, is_jit_tracing, is_transformed
+from roikernels.torch._ops.library import Op, is_jit_tracing
 from roikernels.torch._ops.memory import numpy_type, view
 from roikernels.torch._ops.pooling_op import PoolingOp
+from roikernels.torch._ops.private import example_value, is_transformed
 
-# ROCm's devices are called "cuda" too.
+# These devices have our kernels. ROCm's do not, though they are called "cuda" too.
 _SERVED = {"cpu", "meta"} if torch.version.hip else {"cpu", "meta", "cuda"}
-# Each forward op's composition, which takes its arguments and `for_onnx`, and what stands in for it
-# on a device that is not served.
-_STAND_INS: dict[Op, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-_UNKNOWN_SIZE = 2  # stands in for one that depends on the data
+# Each forward op has a composition for export, which takes its arguments and `for_onnx`, and a
+# function that replaces it on any other device.
+_COMPOSITIONS: dict[Op, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+_UNKNOWN_SIZE = 2  # This replaces a size that depends on the data.
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -46,37 +47,43 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     >>> "roikernels" in program.run_decompositions(rkt.decompositions()).graph_module.code
     False
     """
-    return {overload: pair[0] for op, pair in _STAND_INS.items() for overload in op.overloads}
+    return {overload: pair[0] for op, pair in _COMPOSITIONS.items() for overload in op.overloads}
 
 
 def register(op: Op, composed: Callable[..., Any], elsewhere: Callable[..., Any]) -> None:
-    """Compiled, exported and scripted programs call the op itself, so that takes the detour too."""
-    _STAND_INS[op] = composed, elsewhere
-    op.detour = lambda arguments: None if is_served(arguments) else elsewhere(*arguments)
+    """Give an op its composition, and the function that replaces it on other devices.
+
+    Compiled, exported and scripted programs call the op itself, so it gets the latter as a
+    fallback.
+    """
+    _COMPOSITIONS[op] = composed, elsewhere
+    op.fallback = lambda arguments: None if has_kernels(arguments) else elsewhere(*arguments)
 
 
-def runner(op: Op, x: Tensor, is_compiling: bool) -> Callable[..., Any]:
-    """What takes the op's arguments, for features like `x`."""
-    if is_compiling:
+def implementation(op: Op, x: Tensor) -> Callable[..., Any]:
+    """Return what computes a forward op here and now, for a first argument like `x`."""
+    if torch.compiler.is_compiling():
         from roikernels.torch._export.exporting import is_in_onnx_export
-    is_traced = is_compiling or is_jit_tracing()
-    if is_traced and (is_in_onnx_export if is_compiling else torch.onnx.is_in_onnx_export)():
-        return partial(_STAND_INS[op][0], for_onnx=True)
-    if is_traced:
-        overload: Callable[..., Any] = op.overload
-        return overload
-    return op.record if x.device.type in _SERVED else _STAND_INS[op][1]
+
+        for_onnx = is_in_onnx_export()
+    elif is_jit_tracing():
+        for_onnx = torch.onnx.is_in_onnx_export()
+    else:
+        return op.record if x.device.type in _SERVED else _COMPOSITIONS[op][1]
+    return partial(_COMPOSITIONS[op][0], for_onnx=True) if for_onnx else op.overload
 
 
 def example_size(size: Any) -> int:
-    """The value that a size has in the example that is being traced, without fixing it to that."""
-    if isinstance(size, torch.SymInt):
-        return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
-    return int(size)
+    """Return a size's value in the example that is being traced, without fixing it to that."""
+    value = example_value(size) if isinstance(size, torch.SymInt) else int(size)
+    return _UNKNOWN_SIZE if value is None else value
 
 
 def outline(value: Any, name: str, has_values: bool = False) -> Any:
-    """With `has_values`, regions in host memory keep them, to be checked."""
+    """Return an array that has a tensor's shape and type but no memory, for the checks.
+
+    With `has_values`, regions in host memory keep their values, so that those are checked too.
+    """
     if isinstance(value, (list, tuple)):
         return [outline(part, name, has_values) for part in value]
     if value is None or (has_values and value.is_cpu and name not in ("x", "offsets")):
@@ -85,7 +92,7 @@ def outline(value: Any, name: str, has_values: bool = False) -> Any:
 
 
 def quiet_tracer() -> AbstractContextManager[Any]:
-    """For reading sizes only to check them, which the tracer would warn of."""
+    """Return a context in which `torch.jit.trace` does not warn that sizes are being read."""
     return warnings.catch_warnings(action="ignore") if is_jit_tracing() else nullcontext()
 
 
@@ -98,7 +105,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 def _composed(
     op: PoolingOp, *arguments: Any, for_onnx: bool = False, has_values: bool = False
 ) -> Any:
-    """With the errors that our kernels have."""
+    """Run a pooling op's composition, after the checks that our kernels would make."""
     named, geometry = dict(zip(op.names, arguments, strict=True)), geometry_of(op, arguments)
     with quiet_tracer():
         x, *arrays = [outline(named[name], name, has_values) for name in op.arrays]
@@ -119,7 +126,7 @@ def _first_map(arguments: Sequence[Any]) -> Tensor:
 
 
 def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
-    """With the memory order and the gradients that our kernels have."""
+    """Run the composition, with the memory order and the gradients that our kernels have."""
     named = dict(zip(op.names, arguments, strict=True))
     boxes = [] if op.shared.is_window else named["box_sets"] or [named["boxes"]]
     has_values = all(type(part) is Tensor for part in boxes) and not is_transformed()
@@ -136,7 +143,8 @@ def _on_another_device(op: PoolingOp, *arguments: Any) -> Any:
     return op.pack(ordered)
 
 
-def is_served(arguments: Sequence[Any]) -> bool:
+def has_kernels(arguments: Sequence[Any]) -> bool:
+    """Return whether our kernels run on the device of an op's first argument."""
     return _first_map(arguments).device.type in _SERVED
 
 

@@ -1,15 +1,30 @@
-"""What `torch.jit.script` compiles in place of the drop-in's functions.
+"""Holds what `torch.jit.script` compiles in place of the torchvision drop-in's functions.
 
 Saved programs name the ops that these call, so their schemas must never change.
 """
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def scripted_as(replacement: Callable[..., Any]) -> Callable[[F], F]:
+    """Return a decorator that makes `torch.jit.script` compile `replacement` for a function."""
+
+    def decorate(function: F) -> F:
+        vars(function)["__prepare_scriptable__"] = lambda: replacement
+        return function
+
+    return decorate
+
 
 def _regions(input: Tensor, boxes: Tensor | list[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
-    """The ops' `boxes` and `box_sets`."""
+    """Return the op's `boxes` and `box_sets`, with an empty set for each image that has none."""
     sets: list[Tensor] = []
     if isinstance(boxes, Tensor):
         return boxes.detach(), sets
@@ -108,3 +123,17 @@ def ps_roi_pool(
         True,
     )
     return pooled
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: int | float
+) -> Tensor:
+    groups, threshold = None if idxs is None else idxs.detach(), min(_real(iou_threshold), 1.0)
+    kept: Tensor = torch.ops.roikernels.nms_forward(
+        boxes.detach(), scores.detach(), groups, threshold, None, None, True
+    )
+    return kept
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: int | float) -> Tensor:
+    return batched_nms(boxes, scores, None, iou_threshold)

@@ -1,7 +1,7 @@
-"""The arguments that an operator's ops share, from its record and its public function.
+"""Derives the arguments of a pooling operator's ops from its record and its public function.
 
-They are its `regions`, which are the arrays beside `x`, and then its options under their public
-names. Sizes can be symbols. `torch.compile` traces `Arguments.plain`.
+They are its regions, which are the arrays other than `x`, and then its options under their public
+names. Sizes can be symbols, since `torch.compile` traces `Arguments.op_options`.
 """
 
 import inspect
@@ -20,10 +20,12 @@ from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
 
 _INTEGERS = int, torch.SymInt
-_LEAST = -(2**62)  # in an op's integer. A `sampling_ratio` can be any below that, to mean 0
+# An op's integers have 64 bits. Any negative `sampling_ratio` is valid, so lower ones become this.
+_LEAST = -(2**62)
 
 
 def read_sizes(value: Any, name: str, rank: int) -> tuple[int, ...]:
+    """Return one size per axis, leaving symbols as they are."""
     if type(value) in _INTEGERS:
         return (value,) * rank
     if isinstance(value, (tuple, list)) and all(type(n) in _INTEGERS for n in value):
@@ -32,7 +34,7 @@ def read_sizes(value: Any, name: str, rank: int) -> tuple[int, ...]:
 
 
 def _padding(value: Any, name: str, rank: int) -> tuple[int, ...]:
-    """Before and after the first axis, then the next."""
+    """Return the padding before and after the first axis, then that of the next, and so on."""
     value = 0 if isinstance(value, str) else options.plain(value, name)
     if not options.is_sequence(value):
         return read_sizes(value, name, 2 * rank)
@@ -40,7 +42,7 @@ def _padding(value: Any, name: str, rank: int) -> tuple[int, ...]:
     return flat * (rank if len(value) == 1 else 1)
 
 
-def _word(value: Any, name: str, rank: int) -> str | None:
+def _lower_case(value: Any, name: str, rank: int) -> str | None:
     return value.lower() if isinstance(value, str) else None
 
 
@@ -59,22 +61,25 @@ def _numbers(value: Any, name: str, rank: int) -> tuple[float, ...]:
     return tuple([n if type(n) is float else _number(n, name, rank) for n in listed])
 
 
-# From an option's annotation to the op's arguments: their declarations and their values.
+# An option's annotation gives the op's arguments for it: each one's declaration and its reader.
 _KINDS: dict[Any, dict[str, Callable[[Any, str, int], Any]]] = {
     Sizes: {"SymInt[] {}": read_sizes},
     Sizes | None: {"SymInt[]? {}": read_sizes},
-    Padding: {"SymInt[] {}": _padding, "str? {}_rule": _word},
+    Padding: {"SymInt[] {}": _padding, "str? {}_rule": _lower_case},
     int: {"int {}": _integer},
     int | None: {"int? {}": _integer},
     float: {"float {}": _number},
     Sequence[float]: {"float[] {}": _numbers},
     bool: {"bool {}": lambda value, name, rank: options.flag(value, name)},
-    str: {"str {}": _word},
+    str: {"str {}": _lower_case},
 }
 
 
 class Arguments:
-    """Those of one operator. `given` are its options in the order of its `describe`."""
+    """Declares and converts the arguments that all ops of one operator share.
+
+    `given` is always the public options, in the order that the record's `describe` takes them.
+    """
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.is_window = operator, operator.boxes is None
@@ -91,7 +96,9 @@ class Arguments:
         for position, name in enumerate(self._given):
             for declaration, read in _KINDS[public[name].annotation].items():
                 self.options.append(declaration.format(name))
-                self._readers.append((position, name, read, read in (read_sizes, _padding, _word)))
+                self._readers.append(
+                    (position, name, read, read in (read_sizes, _padding, _lower_case))
+                )
         self.geometry = lru_cache(maxsize=256)(self._geometry)
 
     def describe(self, given: Sequence[Any], rank: int, x: Any, inputs: Sequence[Any]) -> Any:
@@ -102,17 +109,21 @@ class Arguments:
             return self.operator.describe(x, *given, *inputs)
         return self.operator.describe(*given)
 
-    def plain(self, given: Sequence[Any], rank: int, is_traced: bool) -> list[Any]:
-        """The options as an op takes them."""
+    def op_options(self, given: Sequence[Any], rank: int, is_traced: bool) -> list[Any]:
+        """Return the options in the types that the ops declare."""
         values = []
         for position, name, read, can_be_symbolic in self._readers:
-            value = traced(given[position], name, can_be_symbolic) if is_traced else given[position]
+            value = (
+                read_traced(given[position], name, can_be_symbolic)
+                if is_traced
+                else given[position]
+            )
             values.append(None if value is None else read(value, name, rank))
         return values
 
-    def _geometry(self, rank: int, maps: int, has_levels: bool, *plain: Any) -> Any:
-        """From an op's options, with tuples for lists."""
-        named = dict(zip(names_of(self.options), plain, strict=True))
+    def _geometry(self, rank: int, maps: int, has_levels: bool, *values: Any) -> Any:
+        """Return the geometry of an op's options, whose lists must be tuples for the cache."""
+        named = dict(zip(names_of(self.options), values, strict=True))
         if "padding" in named:
             pairs = zip(named["padding"][::2], named["padding"][1::2], strict=True)
             named["padding"] = named["padding_rule"] or list(pairs)
@@ -124,13 +135,16 @@ def names_of(declarations: Sequence[str]) -> list[str]:
     return [declaration.split()[1] for declaration in declarations]
 
 
-def traced(value: Any, name: str, can_be_symbolic: bool = False) -> Any:
-    """An option with its tensors read, which breaks the graph, and its symbols fixed if need be."""
+def read_traced(value: Any, name: str, can_be_symbolic: bool = False) -> Any:
+    """Return an option as plain numbers while `torch.compile` or `torch.export` is tracing.
+
+    Reading a tensor breaks the graph. A symbol is fixed to its value unless `can_be_symbolic`.
+    """
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     if isinstance(value, (torch.Tensor, np.ndarray)):
         value = torch.compiler.disable(options.listed)(value, name)  # type: ignore[no-untyped-call]
     if isinstance(value, (list, tuple)):
-        return tuple([traced(item, name, can_be_symbolic) for item in value])
+        return tuple([read_traced(item, name, can_be_symbolic) for item in value])
     is_number = type(value) in (int, float, torch.SymInt, torch.SymFloat)
     return guard_scalar(value) if is_number and not can_be_symbolic else value

@@ -1,28 +1,27 @@
-"""The ops of the operators that pool no map. Each runs a top-level function on its tensors."""
+"""Defines the ops of attention, overlaps and crops, which run array functions on tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from roikernels._ops.record import ArrayOperator
 from roikernels.torch._export import portable
-from roikernels.torch._ops.library import Direction, Op
+from roikernels.torch._ops.library import Op, Rules
 from roikernels.torch._ops.memory import as_tensor, view
 
 
 def _refuse_gradient(ctx: Any, grads: Any) -> dict[str, Any]:
-    name = ctx.node.op.name
+    name = ctx.call.op.name
     raise NotImplementedError(f"{name} cannot be differentiated: detach its inputs or its result")
 
 
 class ArrayOp(Op):
-    """`<name>_<suffix>`. Its functions take its arguments and return a result or a sequence.
+    """Registers an op from functions that take its arguments and return one result or several.
 
-    `function` gets arrays in place of tensors, and `shapes` returns empty tensors for tracing,
-    where sizes can be symbols. `composition`, which also takes `for_onnx`, computes the same with
+    `function` gets arrays in place of tensors. `shapes` returns empty results for tracing, where
+    sizes can be symbols. `composition`, which also takes `for_onnx`, computes the results with
     PyTorch's own ops.
     """
 
@@ -46,13 +45,18 @@ class ArrayOp(Op):
         def fake(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
             return _listed(shapes(*arguments))
 
-        direction = Direction(kernel, fake, save, differentiate)
-        super().__init__(operator, suffix, direction, arrays, options, returns, can_upload=True)
+        rules = Rules(kernel, fake, save, differentiate)
+        super().__init__(operator, suffix, rules, arrays, options, returns, can_upload=True)
         if composition:
             composed = partial(self._composed, function, composition)
             portable.register(self, composed, composed)
 
+    def __call__(self, *arguments: Any) -> Any:
+        """Call an op that has a composition, eagerly or in whatever is tracing."""
+        return portable.implementation(self, arguments[0])(*arguments)
+
     def _read(self, read: Callable[[Any, str], Any], arguments: Sequence[Any]) -> list[Any]:
+        """Return the arguments with `read` applied to each tensor."""
         given = list(arguments)
         for position, name in enumerate(self.arrays):
             if isinstance(value := given[position], (list, tuple)):
@@ -64,7 +68,7 @@ class ArrayOp(Op):
     def _composed(
         self, function: Any, composition: Any, *arguments: Any, for_onnx: bool = False
     ) -> Any:
-        """With the errors that our kernels have."""
+        """Run the composition, after the checks that our kernels would make."""
         with portable.quiet_tracer():
             function(*self._read(portable.outline, arguments))
         with portable.without_autocast(arguments[0]):
@@ -73,8 +77,3 @@ class ArrayOp(Op):
 
 def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, (list, tuple)) else [results]
-
-
-def run(op: Op, first: Tensor, *others: Any) -> Any:
-    """Call a forward op that has a composition, eagerly or in whatever is tracing."""
-    return portable.runner(op, first, torch.compiler.is_compiling())(first, *others)

@@ -1,4 +1,4 @@
-"""Deformable attention and its derivative."""
+"""Defines the ops of deformable attention and of its gradients."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -14,24 +14,29 @@ from roikernels._inputs import points
 from roikernels._ops import attention
 from roikernels._ops.attention import DEFORMABLE_ATTENTION
 from roikernels.torch._export.attention import attend as composition
-from roikernels.torch._ops.arguments import traced
-from roikernels.torch._ops.array_ops import ArrayOp, run
-from roikernels.torch._ops.calls import bare, require_tensor, to_tensor
+from roikernels.torch._ops.arguments import read_traced
+from roikernels.torch._ops.array_ops import ArrayOp
+from roikernels.torch._ops.calls import detached, require_tensor, to_tensor, without_subclass
 from roikernels.torch._ops.library import is_jit_tracing
 from roikernels.torch._ops.memory import numpy_type, torch_type
 
 _GRADIENTS = DEFORMABLE_ATTENTION.gradients
 _SAMPLES = ["Tensor? shapes", "Tensor locations", "Tensor weights"]
-# Without `shapes`, `sizes` are the first level's height and width, then the next's.
+# Without `shapes`, `sizes` lists the first level's height and width, then the next's, and so on.
 _OPTIONS = ["SymInt[] sizes", "int[]? points_per_level"]
 _INTEGERS = int, torch.SymInt
 
 
 def _shapes_of(shapes: Any, sizes: list[Any], value: Any = None) -> Any:
+    """Return the levels' shapes from either argument that can hold them.
+
+    Symbolic sizes cannot be checked, so they become an array on the device of `value`, whose values
+    are never read.
+    """
     if shapes is not None:
         return shapes
     if isinstance(value, DeviceArray) and any(type(n) is not int for n in sizes):
-        return value.runtime.empty((len(sizes) // 2, 2), value.dtype, (0, 0))  # only an outline
+        return value.runtime.empty((len(sizes) // 2, 2), value.dtype, (0, 0))
     return tuple(zip(sizes[::2], sizes[1::2], strict=True))
 
 
@@ -54,11 +59,11 @@ def _gradients(grad: Any, value: Any, shapes: Any, locations: Any, weights: Any,
         wrt=wrt,
     )
     named = dict(zip(wrt, gradients, strict=True))
-    return [named[name] if name in named else _nothing(grad) for name in _GRADIENTS]
+    return [named[name] if name in named else _unwanted(grad) for name in _GRADIENTS]
 
 
-def _nothing(like: Any) -> Any:
-    """For a gradient that is not wanted. PyTorch cannot vectorise an op that returns a list."""
+def _unwanted(like: Any) -> Any:
+    """Return an empty gradient to fill a place in the result. PyTorch cannot batch a list."""
     return like.owner.new_empty(0) if isinstance(like, DeviceArray) else np.empty(0, like.dtype)
 
 
@@ -87,15 +92,16 @@ def _gradient_shapes(
 
 
 def _save(ctx: Any, tensors: list[Tensor], outputs: Any) -> None:
+    """Save the inputs. Keep `value` only if the locations or weights need a gradient."""
     needs_value = any(tensor.requires_grad for tensor in tensors[-2:])
     ctx.value_shape = tensors[0].shape
     ctx.save_for_backward(tensors[0] if needs_value else None, *tensors[1:])
 
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> dict[str, Any]:
-    node, needs = ctx.node, ctx.needs_input_grad
+    call, needs = ctx.call, ctx.needs_input_grad
     wanted = [needs[1], needs[-2], needs[-1]]
-    arguments = *node.group(ctx.saved_tensors), *node.others, ctx.value_shape, wanted
+    arguments = *call.group(ctx.saved_tensors), *call.others, ctx.value_shape, wanted
     gradients = zip(_GRADIENTS, GRADIENTS.in_backward(grads[0], *arguments), strict=True)
     return dict(compress(gradients, wanted))
 
@@ -124,15 +130,15 @@ GRADIENTS = ArrayOp(
 
 
 def read_shapes(shapes: Any) -> tuple[Tensor | None, list[Any]]:
-    """The op's `shapes` and `sizes`."""
+    """Return the op's `shapes` and `sizes` for the caller's `shapes`."""
     if isinstance(shapes, Tensor):
-        return bare(shapes.detach() if shapes.requires_grad else shapes), []
+        return without_subclass(detached(shapes)), []
     if isinstance(shapes, (list, tuple)) and all(isinstance(r, (list, tuple)) for r in shapes):
         sizes = [n for row in shapes for n in row]
         if all(len(row) == 2 for row in shapes):
             if all(type(n) in _INTEGERS for n in sizes):
                 return None, sizes
-            if any(isinstance(n, Tensor) for n in sizes):  # as the tracer's sizes are
+            if any(isinstance(n, Tensor) for n in sizes):  # `torch.jit.trace` makes sizes tensors.
                 each = [n if isinstance(n, Tensor) else torch.tensor(n) for n in sizes]
                 return torch.stack(each).reshape(-1, 2), []
     if torch.compiler.is_compiling() or is_jit_tracing():
@@ -145,15 +151,15 @@ def read_shapes(shapes: Any) -> tuple[Tensor | None, list[Any]]:
 
 @torch.fx.wrap
 def attend(value: Any, shapes: Any, locations: Any, weights: Any, counts: Any) -> Tensor | Any:
+    """Convert the public function's arguments, and call the op."""
     if torch.compiler.is_compiling():
-        counts = traced(counts, "points_per_level")
+        counts = read_traced(counts, "points_per_level")
     table, sizes = read_shapes(shapes)
-    return run(
-        FORWARD,
+    return FORWARD(
         require_tensor(value, "value"),
         table,
-        bare(require_tensor(locations, "locations")),
-        bare(require_tensor(weights, "weights")),
+        without_subclass(require_tensor(locations, "locations")),
+        without_subclass(require_tensor(weights, "weights")),
         sizes,
         points.read_point_counts(counts),
     )

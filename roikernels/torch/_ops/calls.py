@@ -1,7 +1,7 @@
-"""From a public function's arguments to its op's.
+"""Converts a public function's arguments to those of its op, and calls that.
 
-`torch.compile` traces all of this, and `torch.fx` records each call as one node. `given` are the
-options in the order of the operator's `describe`.
+`torch.compile` traces all of this, and `torch.fx` records each call as one node. `given` is the
+public options, in the order that the operator's `describe` takes them.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from torch.overrides import has_torch_function
 from roikernels._inputs import options
 from roikernels._inputs.arrays import read_array
 from roikernels._inputs.features import WINDOW_RANKS, check_rank
-from roikernels.torch._export.portable import runner
-from roikernels.torch._ops.arguments import traced
+from roikernels.torch._export.portable import implementation
+from roikernels.torch._ops.arguments import read_traced
 from roikernels.torch._ops.autograd import OPS
 
 
@@ -34,37 +34,38 @@ def pool(
     """Run an RoI operator. A drop-in call gives no `BoxWarning` and has a contiguous result."""
     op, is_traced = OPS[name].forward, torch.compiler.is_compiling()
     operator = op.operator
-    if not is_traced:  # or else the op checks the options, whose symbols must stay free here
+    if not is_traced:  # Checking would fix a graph's symbols, so there the op does it.
         op.shared.describe(given, 2, x, inputs)
-    axis = options.channel_axis(traced(channel_axis, "channel_axis") if is_traced else channel_axis)
+    axis = options.channel_axis(
+        read_traced(channel_axis, "channel_axis") if is_traced else channel_axis
+    )
     x = _read_pyramid(x) if operator.pyramid else require_tensor(x, "x")
     regions = read_boxes(boxes, operator.geometry.boxes.as_points)
     for value, role in zip((image_index, boxes_per_image, *inputs), op.arrays[3:], strict=True):
         if value is not None and role in operator.gradients:
             value = to_tensor(require_tensor(value, role), role)
         elif value is not None:
-            value = to_tensor(value, role)
-            value = value.detach() if value.requires_grad else value
+            value = detached(to_tensor(value, role))
         regions.append(value)
-    run = runner(op, x[0] if operator.pyramid else x, is_traced)
-    results = run(x, *regions, *op.shared.plain(given, 2, is_traced), axis, drop_in, drop_in)
+    run = implementation(op, x[0] if operator.pyramid else x)
+    results = run(x, *regions, *op.shared.op_options(given, 2, is_traced), axis, drop_in, drop_in)
     return operator.results(*results) if operator.extras else results
 
 
 @torch.fx.wrap
 def pool_as_drop_in(name: str, x: Any, boxes: Any, given: tuple[Any, ...], *inputs: Any) -> Tensor:
-    """Run an operator with no box gradient, no `BoxWarning` and a contiguous result."""
+    """Run an RoI operator as torchvision and mmcv do, with no gradient for the boxes."""
     if isinstance(boxes, (list, tuple)):
-        boxes = [_detached(part) for part in boxes]
+        boxes = [_without_gradient(part) for part in boxes]
         first = x[0] if isinstance(x, list) and x else x
         if boxes and isinstance(boxes[0], Tensor) and isinstance(first, Tensor) and first.ndim == 4:
             # torchvision lets the list stop short of the last image.
             boxes += [boxes[0][:0] for _ in range(first.shape[0] - len(boxes))]
-    return pool(name, x, _detached(boxes), given, 1, None, None, *inputs, drop_in=True)
+    return pool(name, x, _without_gradient(boxes), given, 1, None, None, *inputs, drop_in=True)
 
 
-def _detached(boxes: Any) -> Any:
-    return bare(boxes).detach() if isinstance(boxes, Tensor) else boxes
+def _without_gradient(boxes: Any) -> Any:
+    return detached(without_subclass(boxes)) if isinstance(boxes, Tensor) else boxes
 
 
 @torch.fx.wrap
@@ -73,16 +74,19 @@ def pool_windows(
 ) -> Tensor | Any:
     """Run a window operator."""
     ops, is_traced = OPS[name], torch.compiler.is_compiling()
-    axis = options.channel_axis(traced(channel_axis, "channel_axis") if is_traced else channel_axis)
+    axis = options.channel_axis(
+        read_traced(channel_axis, "channel_axis") if is_traced else channel_axis
+    )
     check_rank(tuple(require_tensor(x, "x").shape), "x", axis, WINDOW_RANKS)
     rank = x.dim() - 2
     if not is_traced:
         ops.shared.describe(given, rank, x, ())
     op = ops.with_argmax if options.flag(return_indices, "return_indices") else ops.forward
-    return runner(op, x, is_traced)(x, *ops.shared.plain(given, rank, is_traced), axis)
+    return implementation(op, x)(x, *ops.shared.op_options(given, rank, is_traced), axis)
 
 
 def require_tensor(value: Any, name: str) -> Tensor:
+    """Return `value` if it is a strided tensor, and otherwise raise."""
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(value).__name__}. "
@@ -93,23 +97,28 @@ def require_tensor(value: Any, name: str) -> Tensor:
     return value
 
 
-def bare(tensor: Tensor) -> Tensor:
-    """A tensor without any subclass that only labels it. PyTorch refuses a call with two such."""
+def without_subclass(tensor: Tensor) -> Tensor:
+    """Strip a subclass that only labels a tensor, since PyTorch refuses a call that mixes two."""
     kind = type(tensor)
     if kind is Tensor or not has_torch_function((tensor,)):
         return tensor
-    is_label = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    return tensor.as_subclass(Tensor) if is_label else tensor
+    only_labels = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.as_subclass(Tensor) if only_labels else tensor
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Return a tensor that requires no gradient. Most already are, and are spared an op."""
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def to_tensor(value: Any, name: str) -> Tensor:
-    """A tensor where it is, and nested lists or another array in host memory on the CPU."""
+    """Return a tensor as it is, and convert nested lists or a host array to a CPU tensor."""
     if isinstance(value, Tensor):
-        return bare(require_tensor(value, name))
+        return without_subclass(require_tensor(value, name))
     if torch.compiler.is_compiling():
         if isinstance(value, np.ndarray):
             return torch.as_tensor(value, dtype=torch.float64, device="cpu")
-        return torch.tensor(value, dtype=torch.float64, device="cpu")  # which keeps symbols free
+        return torch.tensor(value, dtype=torch.float64, device="cpu")  # This fixes no symbols.
     host = read_array(value, name)
     if not isinstance(host, np.ndarray):
         return require_tensor(value, name)
@@ -117,7 +126,10 @@ def to_tensor(value: Any, name: str) -> Tensor:
 
 
 def read_boxes(boxes: Any, as_points: Any, name: str = "boxes") -> list[Any]:
-    """The arguments `boxes` and `box_sets`, from the caller's argument `name`."""
+    """Return the op's `boxes` and `box_sets` for the caller's argument `name`.
+
+    `as_points` is the shape of one box where that is a table, as a quad's corners are.
+    """
     is_list = isinstance(boxes, (list, tuple)) and len(boxes) > 0
     if not is_list or isinstance(boxes[0], (int, float, np.generic)):
         return [to_tensor(boxes, name), []]
@@ -138,13 +150,13 @@ def _read_pyramid(x: Any) -> list[Tensor]:
     if not isinstance(x, (list, tuple)) or not x:
         raise TypeError(f"x must be a list of maps, finest first, got {type(x).__name__}")
     maps = [require_tensor(level, f"x[{number}]") for number, level in enumerate(x)]
-    maps[1:] = [level if type(level) is Tensor else bare(level) for level in maps[1:]]
+    maps[1:] = [level if type(level) is Tensor else without_subclass(level) for level in maps[1:]]
     is_autocast = torch.is_autocast_enabled("cuda" if maps[0].is_cuda else "cpu")
-    return of_one_type(maps) if is_autocast else maps
+    return in_widest_type(maps) if is_autocast else maps
 
 
-def of_one_type(maps: list[Tensor]) -> list[Tensor]:
-    """The levels of a pyramid in the widest of their types, which autocast can leave mixed."""
+def in_widest_type(maps: list[Tensor]) -> list[Tensor]:
+    """Return a pyramid's maps in the widest of their types, which autocast can leave mixed."""
     dtype = maps[0].dtype
     for level in maps[1:]:
         dtype = torch.promote_types(dtype, level.dtype)

@@ -1,28 +1,27 @@
-"""`crop` on tensors."""
+"""Defines the op of `crop`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import _register_namedtuple
 
 from roikernels._inputs import options, pictures
 from roikernels._ops import crops
 from roikernels._ops.crops import CROP, Crops
-from roikernels.torch._export import crops as plain
+from roikernels.torch._export import crops as composed
 from roikernels.torch._export.portable import example_size, quiet_tracer
-from roikernels.torch._ops.arguments import read_sizes, traced
-from roikernels.torch._ops.array_ops import ArrayOp, run
-from roikernels.torch._ops.calls import read_boxes, require_tensor, to_tensor
+from roikernels.torch._ops.arguments import read_sizes, read_traced
+from roikernels.torch._ops.array_ops import ArrayOp
+from roikernels.torch._ops.calls import detached, read_boxes, require_tensor, to_tensor
 from roikernels.torch._ops.memory import torch_type
+from roikernels.torch._ops.private import register_result
 
-# Lets torch.export save a program that returns one.
-_register_namedtuple(Crops, serialized_type_name="roikernels.Crops")
+register_result(Crops)
 
 _ARRAYS = ["Tensor image", "Tensor? boxes", "Tensor[] box_sets"]
 _ARRAYS += ["Tensor? image_index", "Tensor? boxes_per_image"]
-# After `kind`, which is the argument that the regions came in, they are in `describe_crop`'s order.
+# `kind` names the argument that held the regions. The rest are in `describe_crop`'s order.
 _OPTIONS = ["str kind", "SymInt[] output_size", "bool keep_aspect", "bool antialias", "str border"]
 _OPTIONS += ["float[] fill", "int[]? channels", "float[] mean", "float[] std", "str dtype"]
 _OPTIONS += ["bool channels_first"]
@@ -65,7 +64,7 @@ def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
         parts.sort(key=lambda part: -example_size(part.shape[0]))
         rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
         given = kind, rows, int(image.shape[3]), [int(n) for n in size], *others
-    return plain.crop(pictures.describe_crop(*given), image, named)
+    return composed.crop(pictures.describe_crop(*given), image, named)
 
 
 def _save(ctx: Any, inputs: Any, outputs: Sequence[Tensor]) -> None:
@@ -85,30 +84,26 @@ _OP: ArrayOp = ArrayOp(
 )
 
 
-def _detached(tensor: Tensor | None) -> Tensor | None:
-    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
-
-
 @torch.fx.wrap
 def crop(image: Any, regions: Any, images: Any, output_size: Any, given: dict[str, Any]) -> Crops:
+    """Convert the public function's arguments, and call the op."""
     kind, chosen = crops.chosen_regions(*regions)
     pictures.check_picture_rank(tuple(require_tensor(image, "image").shape))
     boxes, sets = read_boxes(chosen, kind.as_points, kind.name)
     if torch.compiler.is_compiling():
-        output_size = traced(output_size, "output_size", True)
-        given = {name: traced(value, name) for name, value in given.items()}
+        output_size = read_traced(output_size, "output_size", True)
+        given = {name: read_traced(value, name) for name, value in given.items()}
     else:
         output_size = options.size(output_size)
     indices = [None if value is None else to_tensor(value, name) for name, value in images.items()]
     dtype, channels = given["dtype"], given["channels"]
     if not isinstance(dtype, (str, torch.dtype)):
         dtype = pictures.output_type(dtype).name
-    results = run(
-        _OP,
+    results = _OP(
         image,
-        _detached(boxes),
-        [_detached(part) for part in sets],
-        *[_detached(each) for each in indices],
+        None if boxes is None else detached(boxes),
+        [detached(part) for part in sets],
+        *[None if each is None else detached(each) for each in indices],
         kind.name,
         read_sizes(output_size, "output_size", 2),
         options.flag(given["keep_aspect"], "keep_aspect"),

@@ -1,4 +1,4 @@
-"""What each op does with real tensors."""
+"""Runs the pooling ops on real tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,36 +17,39 @@ from roikernels._ops.roi_call import RoiCall
 from roikernels.torch._ops.memory import as_tensor, view
 from roikernels.torch._ops.pooling_op import PoolingOp
 
-# The operator, its geometry, `channel_axis`, and the name and array of each region after the boxes.
-# It is flat and leaves out absent regions, since `replayed` looks at every item of every call.
+# A setup lists the operator, its geometry, `channel_axis`, and then the name and the array of each
+# region other than the boxes. It is flat and omits absent regions, because replaying a GPU call
+# inspects every item.
 Setup = list[Any]
 
 
 def forward(op: PoolingOp, arguments: Sequence[Any], with_argmax: bool = False) -> list[Tensor]:
+    """Return the pooled result, followed by its argmax or by the operator's other results."""
     x, drop_in = _view(arguments[0], "x"), arguments[op.options.stop + 1 :]
-    results = _forward(x, *_read_regions(op, arguments), with_argmax, *drop_in)
+    results = _forward(x, *_split_arguments(op, arguments), with_argmax, *drop_in)
     return [as_tensor(result) for result in results]
 
 
 def grad_x(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
+    """Return the gradient of each map."""
     grad = view(arguments[0], "grad_output")
     argmax = view(arguments[1], "indices") if op.operator.maximum else None
-    results = _grad_x(grad, *_read_regions(op, arguments), argmax, *arguments[-2:])
+    results = _grad_x(grad, *_split_arguments(op, arguments), argmax, *arguments[-2:])
     return [as_tensor(result) for result in results]
 
 
 def grad_regions(op: PoolingOp, arguments: Sequence[Any]) -> list[Tensor]:
-    """The gradient of the offsets, or of all boxes as one tensor."""
+    """Return the gradient of the offsets, or of all boxes as one tensor."""
     grad, x = view(arguments[0], "grad_output"), _view(arguments[1], "x")
-    return [as_tensor(_grad_regions(grad, x, *_read_regions(op, arguments)))]
+    return [as_tensor(_grad_regions(grad, x, *_split_arguments(op, arguments)))]
 
 
 def _view(value: Any, name: str) -> Any:
     return [view(part, name) for part in value] if type(value) is list else view(value, name)
 
 
-def _read_regions(op: PoolingOp, arguments: Sequence[Any]) -> tuple[Any, Setup]:
-    """The boxes, whose number `replayed` glances at, and all else that the directions share."""
+def _split_arguments(op: PoolingOp, arguments: Sequence[Any]) -> tuple[Any, Setup]:
+    """Split an op's arguments into the boxes and the setup that forward and backward share."""
     setup = [op.operator, op.geometry(arguments), arguments[op.options.stop]]
     if op.shared.is_window:
         return None, setup

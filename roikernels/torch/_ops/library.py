@@ -1,8 +1,4 @@
-"""Registers an op with PyTorch, and lets autograd and `torch.func` record its calls.
-
-`register_autograd` cannot serve: it gives forward mode a derivative of 0, and `torch.func` refuses
-it.
-"""
+"""Registers an op with PyTorch, and lets autograd and `torch.func` record its calls."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,47 +7,60 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from roikernels.torch._ops.arguments import names_of
+from roikernels.torch._ops.private import below_autograd, is_transformed, register_graph_rule
 
 LIBRARY: Any = torch.library.Library("roikernels", "DEF")  # type: ignore[no-untyped-call]
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # results follow the strides
+# A result's memory order follows its input's, so compilers must keep the strides.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _PACKINGS: dict[str, Any] = {"Tensor": itemgetter(0), "Tensor[]": list}
-is_jit_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]  # which PyTorch leaves untyped
-is_transformed = torch._C._are_functorch_transforms_active
 _requires_grad = attrgetter("requires_grad")
+# PyTorch leaves these two untyped.
+is_jit_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
 _unpack_dual: Any = torch.autograd.forward_ad.unpack_dual
 
 
-class Direction(NamedTuple):
-    """What an op computes. The first two take the op and its arguments, and return a list."""
+class Rules(NamedTuple):
+    """Holds the functions that implement an op.
+
+    `kernel` takes the op and its arguments and returns a list of results, and `shapes` does the
+    same without data. `save` takes an autograd context, the input tensors and the results.
+    `differentiate` takes that context and the results' gradients, and returns the inputs' gradients
+    by name.
+    """
 
     kernel: Callable[..., list[Tensor]]
     shapes: Callable[..., list[Tensor]]
-    save: Callable[[Any, list[Tensor], Sequence[Tensor]], None]  # from the inputs and the outputs
-    differentiate: Callable[[Any, Any], dict[str, Any]]  # the gradients, by argument
+    save: Callable[[Any, list[Tensor], Sequence[Tensor]], None]
+    differentiate: Callable[[Any, Any], dict[str, Any]]
 
 
 class Op:
-    """One direction of one operator. `arrays` and `options` are declarations, as in a schema."""
+    """Registers `torch.ops.roikernels.<operator>_<suffix>`.
+
+    `arrays`, `options` and `returns` are declarations, as in a schema. `can_upload` means that an
+    array may be in host memory while the first is on a GPU. Such an op gets a second overload,
+    `uploading`, whose tag keeps it out of CUDA graphs.
+    """
 
     def __init__(
         self,
         operator: Any,
         suffix: str,
-        direction: Direction,
+        rules: Rules,
         arrays: list[str],
         options: list[str],
         returns: str,
-        can_upload: bool = False,  # an array can be in host memory while the first is on a GPU
+        can_upload: bool = False,
     ) -> None:
-        self.operator, self.direction = operator, direction
+        self.operator, self.rules = operator, rules
         self.pack = _PACKINGS.get(returns, tuple)
         self.result_count = returns.count("Tensor")
-        # Gives the results on a device that has no kernels of ours, and else None.
-        self.detour: Callable[[Sequence[Any]], Any] = lambda arguments: None
-        self.recorded_as = self  # or an op with the same arguments, whose first result is ours
+        # This returns the results on a device that has no kernels of ours, and otherwise None.
+        self.fallback: Callable[[Sequence[Any]], Any] = lambda arguments: None
+        # Autograd records this op instead. It has the same arguments and the same first result.
+        self.recorded_as = self
         self.names, self.arrays = names_of(arrays + options), names_of(arrays)
 
         self.name, parameters = f"{operator.name}_{suffix}", ", ".join(arrays + options)
@@ -59,15 +68,13 @@ class Op:
         self._dispatch, self.overloads = self.overload.op, [self.overload]
         if not can_upload:
             return
-        # For `jacobian(vectorize=True)` PyTorch loops over the batch, unless an op has a Tensor[].
-        # So the second overload declares its sets otherwise, and can take those calls too.
+        # For `jacobian(vectorize=True)` PyTorch loops over the batch, unless an op takes a
+        # Tensor[]. This overload takes a Tensor?[] instead, so that it can serve those calls too.
         self.parameters = parameters.replace("[] box_sets", "?[] box_sets")
         schema = f".uploading({self.parameters}) -> {returns}"
         self.uploading = self._define("uploading", schema, torch.Tag.cudagraph_unsafe)
         self.overloads.append(self.uploading)
-        torch.library.register_torch_dispatch(
-            self.overload, FunctionalTensorMode, self._trace, lib=LIBRARY
-        )
+        register_graph_rule(self.overload, self._trace, LIBRARY)
 
     def _define(self, overload_name: str, schema: str, *tags: Any) -> Any:
         LIBRARY.define(self.name + schema, tags=(*_TAGS, *tags))
@@ -78,12 +85,12 @@ class Op:
         return overload
 
     def _fake(self, *arguments: Any) -> Any:
-        return self.pack(self.direction.shapes(self, arguments))
+        return self.pack(self.rules.shapes(self, arguments))
 
     def _trace(self, mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        """Put a call that uploads into the compiler's graph as the overload that says so.
+        """Put a call into the compiler's graph, as the `uploading` overload if it uploads.
 
-        Inductor judges an op by its tags and its first tensor's device, and would capture it.
+        Inductor looks only at an op's tags and its first tensor's device, and would capture it.
         """
         tensors, _ = _flatten(arguments[: len(self.arrays)])
         if not tensors[0].is_cpu and any(tensor.is_cpu for tensor in tensors):
@@ -91,52 +98,67 @@ class Op:
         return mode.__torch_dispatch__(op, types, arguments, keywords)
 
     def _autograd(self, *arguments: Any) -> Any:
+        """Serve a call that came through the dispatcher, as those of saved programs do."""
         if is_transformed():
             raise NotImplementedError(
                 f"torch.func cannot transform {self.operator.name} in a compiled or exported "
                 "graph: transform the eager function, and in reverse mode"
             )
-        results = self.detour(arguments)
+        results = self.fallback(arguments)
         return self.record(*arguments) if results is None else results
 
     def record(self, *arguments: Any) -> Any:
-        """Run the op under autograd. Eager calls come straight here, where `torch.func` works."""
+        """Run the op under autograd. Eager calls start here, where `torch.func` can see them."""
         count = len(self.arrays)
         tensors, slots = _flatten(arguments[:count])
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
         if is_transformed():
             function: Any = _Transformable
-        elif needs_grad or _unpack_dual(tensors[0]).primal is not tensors[0]:  # in forward mode
+        elif needs_grad or is_forward_mode(tensors[0]):
             function = _Recorded
         else:
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 return self._dispatch(*arguments)
-        return self.pack(function.apply(Node(self.recorded_as, slots, arguments[count:]), *tensors))
+        return self.pack(
+            function.apply(RecordedCall(self.recorded_as, slots, arguments[count:]), *tensors)
+        )
 
     def in_backward(self, *arguments: Any) -> Any:
-        """A vectorised Jacobian's gradients are batches, which must part before any recording."""
+        """Run the op within another op's backward.
+
+        The gradients of a vectorised Jacobian are batches, which the dispatcher must split before
+        autograd records anything.
+        """
         if torch.is_grad_enabled() and not is_transformed():
             return self._dispatch(*arguments)
         return self.record(*arguments)
 
 
+def is_forward_mode(tensor: Tensor) -> bool:
+    """Return whether a forward-mode derivative is being taken, of this tensor or any other."""
+    return _unpack_dual(tensor).primal is not tensor
+
+
 def _untraced(op: Op) -> Callable[..., Any]:
-    """Keep `torch.compile` out of NumPy code, without the seconds that importing it takes."""
-    kernel, hidden = op.direction.kernel, None
+    """Return the op's kernel, wrapped so that `torch.compile` never traces its NumPy code.
+
+    Wrapping imports the compiler, which takes seconds, so it waits until something else has.
+    """
+    kernel, disabled = op.rules.kernel, None
 
     def run(*arguments: Any) -> Any:
-        nonlocal hidden
-        if (results := op.detour(arguments)) is not None:
+        nonlocal disabled
+        if (results := op.fallback(arguments)) is not None:
             return results
-        if hidden is None and "torch._dynamo" in sys.modules:
-            hidden = torch.compiler.disable(kernel)  # type: ignore[no-untyped-call]
-        return op.pack((hidden or kernel)(op, arguments))
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = torch.compiler.disable(kernel)  # type: ignore[no-untyped-call]
+        return op.pack((disabled or kernel)(op, arguments))
 
     return run
 
 
 def _flatten(arrays: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
-    """The tensors in some arguments, and each argument's index or slice among them, or None."""
+    """Return the tensors in `arrays`, and each argument's index or slice among them, or None."""
     tensors: list[Tensor] = []
     slots: list[Any] = []
     for value in arrays:
@@ -151,8 +173,8 @@ def _flatten(arrays: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     return tensors, slots
 
 
-class Node:
-    """A recorded call, less its tensors, which autograd takes as one flat list."""
+class RecordedCall:
+    """Holds a call's op and options. Autograd takes its tensors separately, as one flat list."""
 
     __slots__ = ("op", "others", "slots")
 
@@ -161,61 +183,63 @@ class Node:
 
     @property
     def options(self) -> tuple[Any, ...]:
-        """Those that every direction of a pooling operator takes. The last is `channel_axis`."""
+        """Return the options that all ops of a pooling operator share, `channel_axis` last."""
         return self.others[: len(self.op.shared.options) + 1]
 
     def group(self, flat: Sequence[Any]) -> list[Any]:
-        """From one value per tensor to one per argument."""
+        """Regroup one value per tensor into one per argument."""
         flat = list(flat)
         return [None if slot is None else flat[slot] for slot in self.slots]
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             results = self.op._dispatch(*self.group(tensors), *self.others)
         return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
 class _Recorded(torch.autograd.Function):
+    """Records a call of any op for reverse mode."""
+
     @staticmethod
-    def forward(ctx: Any, node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.node, outputs = node, node.run(*tensors)
-        node.op.direction.save(ctx, list(tensors), outputs)
+    def forward(ctx: Any, call: RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, outputs = call, call.run(*tensors)
+        call.op.rules.save(ctx, list(tensors), outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, flat = ctx.node.op, [None] * (len(ctx.needs_input_grad) - 1)
-        for name, gradient in op.direction.differentiate(ctx, grads).items():
-            flat[ctx.node.slots[op.arrays.index(name)]] = gradient
+        op, flat = ctx.call.op, [None] * (len(ctx.needs_input_grad) - 1)
+        for name, gradient in op.rules.differentiate(ctx, grads).items():
+            flat[ctx.call.slots[op.arrays.index(name)]] = gradient
         return (None, *flat)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(
-            f"{ctx.node.op.operator.name} has no forward-mode derivative: use reverse mode, such "
+            f"{ctx.call.op.operator.name} has no forward-mode derivative: use reverse mode, such "
             "as backward(), torch.func.vjp or torch.func.jacrev"
         )
 
 
 class _Transformable(_Recorded):
-    """The form that `torch.func` needs. Each call of it inspects a signature, which is slow."""
+    """Records a call as `torch.func` requires. PyTorch is slower to apply this form."""
 
     @staticmethod
-    def forward(node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return node.run(*tensors)
+    def forward(call: RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return call.run(*tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.node = inputs[0]
-        ctx.node.op.direction.save(ctx, list(inputs[1:]), output)
+        ctx.call = inputs[0]
+        ctx.call.op.rules.save(ctx, list(inputs[1:]), output)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, node: Node, *tensors: Tensor) -> Any:
+    def vmap(info: Any, in_dims: Any, call: RecordedCall, *tensors: Tensor) -> Any:
         if not info.batch_size:
-            raise NotImplementedError(f"vmap of {node.op.operator.name} needs at least one item")
+            raise NotImplementedError(f"vmap of {call.op.operator.name} needs at least one item")
         pairs, function = list(zip(tensors, in_dims[1:], strict=True)), _Transformable.apply
         each = [
-            function(node, *[t if axis is None else t.select(axis, item) for t, axis in pairs])
+            function(call, *[t if axis is None else t.select(axis, item) for t, axis in pairs])
             for item in range(info.batch_size)
         ]
         outputs = tuple([torch.stack(column) for column in zip(*each, strict=True)])

@@ -1,4 +1,4 @@
-"""Tensors as the operators see them: NumPy views on the CPU, pointers on a GPU."""
+"""Converts between tensors and our arrays: NumPy views on the CPU, and pointers on a GPU."""
 
 import ctypes
 from functools import cache
@@ -24,6 +24,7 @@ from roikernels._core.device import (
 from roikernels._core.types import UINT8
 from roikernels._cuda.runtime.cupy_runtime import launcher_on_stream
 from roikernels._inputs.dlpack import bfloat16
+from roikernels.torch._ops.private import current_stream
 
 _Storage: Any = torch.UntypedStorage
 _PLAIN_TYPES = {torch.bool, torch.float16, torch.float32, torch.float64} | {
@@ -50,7 +51,7 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 
 class TorchRuntime(Runtime):
-    """One GPU, with PyTorch's allocator and PyTorch's current stream on that GPU."""
+    """Allocates and launches on one GPU, with PyTorch's allocator and its current stream there."""
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -82,7 +83,7 @@ class TorchRuntime(Runtime):
                 )
         # A copy from pageable memory can wait for the stream. PyTorch reuses this pinned block
         # only once the stream has read it.
-        if torch.are_deterministic_algorithms_enabled():  # where `empty` would fill it first
+        if torch.are_deterministic_algorithms_enabled():  # Then `empty` would fill it first.
             # Memory that is pinned already is not copied by pinning, and the caller may change it.
             pinned = torch.from_numpy(host.flatten().view(UINT8)).pin_memory()
         else:
@@ -96,8 +97,7 @@ class TorchRuntime(Runtime):
         self.launcher([(launch, parameters)])((launch.grid[0], launch.shared_bytes))
 
     def launcher(self, launches: Launches) -> Launcher:
-        # The public current_stream() builds an object, which costs as much as a launch.
-        return launcher_on_stream(launches, self.device, torch._C._cuda_getCurrentRawStream)
+        return launcher_on_stream(launches, self.device, current_stream)
 
 
 _runtime = cache(TorchRuntime)
@@ -124,14 +124,14 @@ class _HostView:
 
 
 def view(tensor: Tensor, name: str) -> Array:
-    """Read a tensor in place."""
+    """Return an array that reads a tensor in place. `name` is for error messages."""
     dtype = numpy_type(tensor.dtype, name)
     strides = tuple([step * dtype.itemsize for step in tensor.stride()])
     if runtime := runtime_of(tensor):
         return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, runtime, tensor)
     if not tensor.is_cpu:
         raise TypeError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
-    if not tensor.numel():  # its pointer is null, but its strides still give a memory order
+    if not tensor.numel():  # Its pointer is null, but its strides still give a memory order.
         return np.ndarray(tuple(tensor.shape), dtype, bytearray(1), 0, strides)
     if tensor.dtype == torch.bfloat16:
         return np.asarray(_HostView(tensor, strides, "u2")).view(dtype)
@@ -139,7 +139,7 @@ def view(tensor: Tensor, name: str) -> Array:
 
 
 def as_tensor(result: Any) -> Tensor:
-    """Hand over a result, which NumPy allocated if it is on the CPU."""
+    """Return a result as a tensor, without a copy. On a GPU it already is one."""
     if isinstance(result, Tensor):
         return result
     dtype = torch_type(result.dtype)

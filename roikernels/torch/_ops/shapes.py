@@ -1,4 +1,4 @@
-"""What each op of `_kernels` returns, without data: for tracing, where sizes can be symbols.
+"""Returns empty results for the pooling ops while they are traced, when sizes can be symbols.
 
 Every comparison of a symbol becomes a guard, so sizes are checked only when the op really runs.
 """
@@ -16,11 +16,12 @@ from roikernels._inputs.features import MAP_RANKS, check_rank
 from roikernels.torch._ops.memory import numpy_type, torch_type
 from roikernels.torch._ops.pooling_op import PoolingOp
 
-_STAND_IN = 2  # for a symbol while the options are checked; every size may have this value
+# This replaces a symbol while the options are checked. It is valid for every size.
+_ANY_SIZE = 2
 
 
 def layout_of(x: Tensor, channel_axis: int) -> tuple[Shape, bool]:
-    """The shape as (N, C, *spatial), and whether the channels are innermost."""
+    """Return the shape as (N, C, *spatial), and whether the channels are innermost in memory."""
     shape, strides = tuple(x.shape), x.stride()
     if channel_axis == -1:
         axes = channels_to_front(len(shape))
@@ -29,6 +30,7 @@ def layout_of(x: Tensor, channel_axis: int) -> tuple[Shape, bool]:
 
 
 def _empty(like: Tensor, shape: Shape, dtype: Any, channels_last: bool, axis: int) -> Tensor:
+    """Return a new tensor with its channels at `axis`, given its shape as (N, C, *spatial)."""
     rank = len(shape)
     order = tuple(range(rank))
     if channels_last != (axis == -1):
@@ -36,7 +38,8 @@ def _empty(like: Tensor, shape: Shape, dtype: Any, channels_last: bool, axis: in
     return torch.empty_permuted(as_given(shape, axis), order, dtype=dtype, device=like.device)
 
 
-def _window_counts(named: dict[str, Any], sides: Shape) -> Shape:
+def _count_windows(named: dict[str, Any], sides: Shape) -> Shape:
+    """Return the output's size on each axis, without comparing any size."""
     if "output_size" in named:
         return tuple(named["output_size"])
     counts, rule = [], named["padding_rule"]
@@ -44,7 +47,7 @@ def _window_counts(named: dict[str, Any], sides: Shape) -> Shape:
         stride = (named["stride"] or named["kernel_size"])[axis]
         before, after = named["padding"][2 * axis : 2 * axis + 2]
         span = (named["kernel_size"][axis] - 1) * named["dilation"][axis] + 1
-        last = n - 1 if rule == "same" else n + before + after - span  # the last possible start
+        last = n - 1 if rule == "same" else n + before + after - span  # No window starts later.
         if named["ceil_mode"] and not rule:
             last = n + torch.sym_min(before + after - span + stride - 1, before - 1)
         counts.append(last // stride + 1)
@@ -56,17 +59,18 @@ def _box_sets(named: dict[str, Any]) -> list[Tensor]:
 
 
 def _pooled_shape(op: PoolingOp, named: dict[str, Any], shape: Shape) -> Shape:
+    """Return the result's shape from that of `x`, both with channels first."""
     arguments = list(named.values())
     given = arguments[op.options]
     symbols = [n for v in given if type(v) is list for n in v if isinstance(n, torch.SymInt)]
     arguments[op.options] = [
-        [_STAND_IN if isinstance(n, torch.SymInt) else n for n in v] if type(v) is list else v
+        [_ANY_SIZE if isinstance(n, torch.SymInt) else n for n in v] if type(v) is list else v
         for v in given
     ]
     geometry, sides = op.geometry(arguments), shape[2:]
     if op.shared.is_window:
         if symbols or not all(type(n) is int and n for n in sides):
-            return (*shape[:2], *_window_counts(named, sides))
+            return (*shape[:2], *_count_windows(named, sides))
         return (*shape[:2], *[axis.outputs for axis in geometry.window(sides, False).axes])
     groups = geometry.channel_groups()
     if groups != (1, 1):

@@ -1,4 +1,4 @@
-"""The ops that programs exported by release 0.1.0 call, as aliases of the present ones.
+"""Defines the ops that programs exported by release 0.1.0 call, as aliases of the present ones.
 
 Their names and schemas must never change. Each takes `data` (the maps; a gradient and any argmax;
 or a gradient and the maps), `regions` with the name of each in `roles`, and the fields below.
@@ -41,7 +41,7 @@ _OWN = {
     "_backward": "SymInt[] shapes, bool channels_last, ",
     "_geometry_gradient": "",
 }
-# The present arguments that have no field of the same name. Any other is None.
+# These give the present arguments that have no old field of the same name. Any other is None.
 _FROM_FIELDS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "output_size": lambda old: old["size"],
     "spatial_scale": lambda old: old["scales"][0],
@@ -62,6 +62,7 @@ _FROM_FIELDS: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 
 def _alias(name: str, suffix: str, names: list[str], *arguments: Any) -> list[Tensor]:
+    """Translate the arguments of an old op, and call the present one."""
     ops, old = OPS[name], dict(zip(names, arguments, strict=True))
     data, pairs = old["data"], list(zip(old["roles"].split(), old["regions"], strict=True))
     old |= dict(pairs, box_sets=[tensor for role, tensor in pairs if role == "boxes[]"])

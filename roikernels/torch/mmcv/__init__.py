@@ -54,7 +54,10 @@ class _Call:
 
 
 def _install_in_children() -> None:
-    """A spawned child unpickles this data before it imports the main script, and so mmcv."""
+    """Make spawned children call `install` before they import the main script, and so mmcv.
+
+    The first thing that a child unpickles is its preparation data, so the call goes there.
+    """
     get_data = spawn.get_preparation_data
 
     def get_data_and_install(name: str) -> dict[str, Any]:

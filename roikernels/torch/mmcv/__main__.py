@@ -1,4 +1,4 @@
-"""`python -m roikernels.torch.mmcv script.py ...` runs a script with mmcv's extension supplied."""
+"""Runs a script with mmcv's extension supplied: `python -m roikernels.torch.mmcv script.py`."""
 
 import os
 import runpy
@@ -21,7 +21,7 @@ def main() -> None:
             f"{_USAGE}\nSCRIPT must be a file" + (f", got {arguments[0]!r}" if arguments else "")
         )
     sys.argv[:] = arguments
-    if not sys.flags.safe_path:  # as Python itself does for a script
+    if not sys.flags.safe_path:  # Python itself does this for a script.
         sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
     install()
     runpy.run_path(arguments[0], run_name="__main__")

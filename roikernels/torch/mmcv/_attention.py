@@ -1,4 +1,4 @@
-"""The extension's deformable attention, whose backward fills where the original's returns."""
+"""Serves the extension's deformable attention, whose backward fills tensors that it is given."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The extension's deformable convolutions, through torchvision's ops.
+"""Serves the extension's deformable convolutions through torchvision's ops.
 
 Both libraries lay offsets out as (N, groups * KH * KW * 2, OH, OW), with y before x.
 """
@@ -25,7 +25,7 @@ _PENDING = "roikernels_grad_weight"
 
 
 class _Options(NamedTuple):
-    """In the order of torchvision's ops."""
+    """Holds a convolution's options, in the order that torchvision's ops take them."""
 
     stride_h: int
     stride_w: int
@@ -37,7 +37,7 @@ class _Options(NamedTuple):
     deformable_group: int
 
 
-def _plain_options(
+def _unmodulated_options(
     kW: int,
     kH: int,
     dW: int,
@@ -54,6 +54,11 @@ def _plain_options(
 
 
 def _torchvision() -> Any:
+    """Return torchvision's ops.
+
+    We call its private `_deform_conv2d_backward`, because the public way, through autograd, would
+    repeat the forward pass.
+    """
     if find_spec("torchvision") is None:
         raise NotImplementedError(
             "deform_conv2d and modulated_deform_conv2d are served through torchvision's: "
@@ -66,7 +71,7 @@ def _torchvision() -> Any:
 def _operands(
     input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
-    """torchvision has no bfloat16, and under autocast computes in float32 too."""
+    """Return the tensors that torchvision's ops take, widened since they have no bfloat16."""
     mask = input.new_zeros(input.shape[0], 1) if mask is None else mask
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
     return [widened(tensor) for tensor in (input, weight, offset, mask, bias)]
@@ -80,20 +85,20 @@ def _gradients(
     mask: Tensor | None,
     options: _Options,
 ) -> tuple[Tensor, ...]:
-    """Those of the input, weight, offset, mask and bias."""
+    """Return the gradients of the input, weight, offset, mask and bias."""
     operands = _operands(input, weight, offset, mask, None)
     gradients: tuple[Tensor, ...] = _torchvision()._deform_conv2d_backward(
         widened(grad), *operands, *options, mask is not None
     )
     # At exactly -1, where a new layer's taps on the padding lie, mmcv's derivative is 0.
-    moves = torch.unflatten(operands[2], 1, (options.deformable_group, *weight.shape[2:], 2))
+    offsets = torch.unflatten(operands[2], 1, (options.deformable_group, *weight.shape[2:], 2))
     for axis in (0, 1):
         stride, pad, dilation = options[axis:6:2]
         taps = torch.arange(weight.shape[2 + axis], device=grad.device) * dilation - pad
         starts = torch.arange(grad.shape[2 + axis], device=grad.device) * stride
         base = taps.view(-1, *[1] * (3 - axis)) + starts.view(-1, *[1] * (1 - axis))
-        is_outside = moves.select(4, axis) + base <= -1
-        gradients[2].view(moves.shape).select(4, axis).masked_fill_(is_outside, 0)
+        is_outside = offsets.select(4, axis) + base <= -1
+        gradients[2].view(offsets.shape).select(4, axis).masked_fill_(is_outside, 0)
     return gradients
 
 
@@ -107,7 +112,7 @@ def deform_conv_forward(
     **named: Any,
 ) -> None:
     operands = _operands(input, weight, offset, None, None)
-    fill(output, _torchvision().deform_conv2d(*operands, *_plain_options(**named), False))
+    fill(output, _torchvision().deform_conv2d(*operands, *_unmodulated_options(**named), False))
 
 
 def deform_conv_backward_input(
@@ -120,7 +125,7 @@ def deform_conv_backward_input(
     columns: Tensor,
     **named: Any,
 ) -> None:
-    gradients = _gradients(grad_output, input, weight, offset, None, _plain_options(**named))
+    gradients = _gradients(grad_output, input, weight, offset, None, _unmodulated_options(**named))
     fill(grad_input, gradients[0])
     fill(grad_offset, gradients[2])
     # torchvision computes them all at once. mmcv passes this buffer to the next call too.
@@ -139,13 +144,18 @@ def deform_conv_backward_parameters(
 ) -> None:
     upstream, gradient = vars(columns).pop(_PENDING, (None, None))
     if upstream is not grad_output:
-        weight = torch.zeros_like(grad_weight)  # on which its own gradient does not depend
-        gradient = _gradients(grad_output, input, weight, offset, None, _plain_options(**named))[1]
+        weight = torch.zeros_like(grad_weight)  # Its gradient does not depend on its values.
+        gradient = _gradients(
+            grad_output, input, weight, offset, None, _unmodulated_options(**named)
+        )[1]
     fill(grad_weight, gradient * scale)
 
 
 def _leading(values: Tensor, name: str, channels: int, output: Tensor) -> Tensor:
-    """The extension reads each image's first values, whatever their shape. DyHead relies on it."""
+    """Return each image's first values in the shape that the output needs.
+
+    The extension reads those whatever their shape, and DyHead relies on it.
+    """
     shape = output.shape[0], channels, *output.shape[2:]
     if values.shape == shape:
         return values
@@ -154,7 +164,7 @@ def _leading(values: Tensor, name: str, channels: int, output: Tensor) -> Tensor
     return values.flatten(1)[:, : prod(shape[1:])].reshape(shape)
 
 
-def _moves(
+def _offset_and_mask(
     offset: Tensor, mask: Tensor, weight: Tensor, output: Tensor, options: _Options
 ) -> tuple[Tensor, Tensor]:
     taps = options.deformable_group * prod(weight.shape[2:])
@@ -177,7 +187,7 @@ def modulated_deform_conv_forward(
     **named: int,
 ) -> None:
     options = _Options(**named)
-    offset, mask = _moves(offset, mask, weight, output, options)
+    offset, mask = _offset_and_mask(offset, mask, weight, output, options)
     operands = _operands(input, weight, offset, mask, bias if with_bias else None)
     fill(output, _torchvision().deform_conv2d(*operands, *options, True))
 
@@ -203,7 +213,7 @@ def modulated_deform_conv_backward(
     **named: int,
 ) -> None:
     options = _Options(**named)
-    offset, mask = _moves(offset, mask, weight, grad_output, options)
+    offset, mask = _offset_and_mask(offset, mask, weight, grad_output, options)
     gradients = _gradients(grad_output, input, weight, offset, mask, options)
     fill(grad_input, gradients[0])
     fill(grad_weight, gradients[1])

@@ -1,4 +1,4 @@
-"""The sigmoid focal loss of each of (N, C) logits, and its derivative.
+"""Serves the sigmoid focal loss of each of (N, C) logits, and its derivative.
 
 With q the probability that a logit gives to the truth, the loss is -alpha (1 - q)^gamma log q for
 the row's `target`, and has 1 - alpha for every other class. A `target` of C is the background.
@@ -11,13 +11,13 @@ from roikernels.torch.mmcv._results import fill, widened
 
 __all__ = ["sigmoid_focal_loss_backward", "sigmoid_focal_loss_forward"]
 
-_LEAST = torch.finfo(torch.float32).tiny  # the extension's floor under q, in every type
+_LEAST = torch.finfo(torch.float32).tiny  # The extension keeps q above this in every type.
 
 
 def _terms(
     input: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Where the target is, q, 1 - q, and the factor of log q."""
+    """Return a mask of the targets, q, 1 - q, and the factor of log q."""
     is_target = target[:, None] == torch.arange(input.shape[1], device=input.device)
     p = widened(input).sigmoid()
     q, wrong = torch.where(is_target, p, 1 - p), torch.where(is_target, 1 - p, p)
@@ -29,7 +29,7 @@ def _terms(
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    last = input.shape[1] - bool(weight.numel())  # the background has no weight
+    last = input.shape[1] - bool(weight.numel())  # The background has no weight.
     if target.numel() and (greatest := int(target.max())) > last:
         raise ValueError(
             f"sigmoid_focal_loss needs each target to be at most {last}, got {greatest}"

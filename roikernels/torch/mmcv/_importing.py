@@ -22,7 +22,7 @@ SERVED["get_compiler_version"] = SERVED["get_compiling_cuda_version"] = lambda: 
 
 
 def _unserved(name: str) -> Callable[..., Any]:
-    """mmcv checks on import that each function exists, whether or not a model calls it."""
+    """Return a function that raises, since mmcv checks on import that every name exists."""
     if name.startswith("_"):
         raise AttributeError(f"module {EXTENSION!r} has no attribute {name!r}")
 
@@ -41,7 +41,7 @@ def _attend(
 
 
 class _AttentionLoader(SourceFileLoader):
-    """Off the GPU, mmcv's layer calls a `grid_sample` function in place of the extension."""
+    """Loads mmcv's attention, and replaces the `grid_sample` function that it uses off the GPU."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
@@ -49,6 +49,8 @@ class _AttentionLoader(SourceFileLoader):
 
 
 class _Finder(Loader):
+    """Finds and loads `mmcv._ext`, and gives mmcv's attention the loader above."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""The extension's overlaps and suppression. Its angles turn clockwise."""
+"""Serves the extension's overlaps and suppression. Its angles turn clockwise."""
 
 import warnings
 from typing import Any
@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roikernels.torch._export import overlaps as plain
+from roikernels.torch._export import overlaps as composed
 from roikernels.torch._ops.overlaps import measure, suppress
 from roikernels.torch.mmcv._results import fill, widened
 
 __all__ = ["bbox_overlaps", "box_iou_rotated", "nms", "nms_rotated"]
 
-_OVER = "union", "first"  # by mode: "iou" and "iof"
+_OVER = "union", "first"  # These are the modes "iou" and "iof".
 
 
 def _enlarged(boxes: Tensor, offset: int) -> Tensor:
-    """An `offset` of 1 takes in the pixel at x2, y2."""
+    """Return boxes that include the pixel at x2, y2 if `offset` is 1."""
     if not offset:
         return boxes
     boxes = widened(boxes)
@@ -27,7 +27,7 @@ def _enlarged(boxes: Tensor, offset: int) -> Tensor:
 def _suppress(
     boxes: Tensor, scores: Tensor, threshold: float, groups: Any, clockwise: Any
 ) -> Tensor:
-    threshold = float(np.float32(threshold))  # as the extension takes it
+    threshold = float(np.float32(threshold))  # The extension takes a C float.
     kept: Tensor = suppress(boxes, scores, threshold, groups, None, clockwise, drop_in=True)
     return kept
 
@@ -39,7 +39,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 def nms_rotated(
     dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, *rest: Any
 ) -> Tensor:
-    """`rest` is the labels, except in mmcv 1, then the threshold and whether there are labels."""
+    """Suppress rotated boxes. `rest` is any labels, the threshold, and whether to use labels."""
     *labels, iou_threshold, multi_label = rest
     groups = None
     if multi_label:
@@ -58,7 +58,7 @@ def bbox_overlaps(
     boxes, others = _enlarged(bboxes1, offset), _enlarged(bboxes2, offset)
     if boxes.is_cpu and torch.is_grad_enabled() and (boxes.requires_grad or others.requires_grad):
         # The extension computes this with PyTorch's ops on the CPU, so there it has a gradient.
-        result = plain.overlaps(widened(boxes), widened(others), aligned, mode == 1, None)
+        result = composed.overlaps(widened(boxes), widened(others), aligned, mode == 1, None)
     else:
         result = measure(boxes.detach(), others.detach(), bool(aligned), _OVER[mode], None, True)
     fill(ious, result)
@@ -67,6 +67,6 @@ def bbox_overlaps(
 def box_iou_rotated(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
-    if ious.numel():  # an empty set of boxes may come with any number of columns
+    if ious.numel():  # An empty set of boxes may come with any number of columns.
         given = bool(aligned), _OVER[mode_flag], True, True
         fill(ious, measure(boxes1.detach(), boxes2.detach(), *given).reshape(ious.shape))

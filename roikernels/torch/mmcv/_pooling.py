@@ -1,4 +1,4 @@
-"""The extension's RoI functions. mmcv passes the options by these names."""
+"""Serves the extension's RoI functions. mmcv passes the options by these names."""
 
 from typing import Any
 
@@ -20,16 +20,24 @@ __all__ = [
     "roi_align_rotated_forward",
 ]
 
-_AVERAGE = 1  # as a `pool_mode`
-Given = tuple[Any, ...]  # an operator's options, in the order of its `describe`
+_AVERAGE = 1  # This is the extension's code for `pool_mode="avg"`.
+Given = tuple[Any, ...]  # An operator's options are in the order of its `describe`.
 
 
 def _arguments(name: str, rois: Tensor, given: Given, inputs: tuple[Tensor, ...]) -> list[Any]:
-    """An op's regions, options and `channel_axis`."""
-    return [rois.detach(), [], None, None, *inputs, *OPS[name].shared.plain(given, 2, False), 1]
+    """Return an op's regions, options and `channel_axis`."""
+    return [
+        rois.detach(),
+        [],
+        None,
+        None,
+        *inputs,
+        *OPS[name].shared.op_options(given, 2, False),
+        1,
+    ]
 
 
-def _spread(
+def _fill_grad_x(
     name: str, grad: Tensor, rois: Tensor, given: Given, grad_x: Tensor, *inputs: Tensor
 ) -> None:
     arguments = _arguments(name, rois, given, inputs)
@@ -82,7 +90,7 @@ def roi_align_backward(
     *options: Any,
     **named: Any,
 ) -> None:
-    _spread("roi_align", grad_output, rois, _align_options(*options, **named), grad_input)
+    _fill_grad_x("roi_align", grad_output, rois, _align_options(*options, **named), grad_input)
 
 
 def _rotated_options(
@@ -109,7 +117,9 @@ def roi_align_rotated_forward(
 def roi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, *options: Any, **named: Any
 ) -> None:
-    _spread("roi_align_rotated", grad_output, rois, _rotated_options(*options, **named), grad_input)
+    _fill_grad_x(
+        "roi_align_rotated", grad_output, rois, _rotated_options(*options, **named), grad_input
+    )
 
 
 def _precise_options(pooled_height: int, pooled_width: int, spatial_scale: float) -> Given:
@@ -125,7 +135,7 @@ def prroi_pool_forward(
 def prroi_pool_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, *options: Any, **named: Any
 ) -> None:
-    _spread("prroi_pool", grad_output, rois, _precise_options(*options, **named), grad_input)
+    _fill_grad_x("prroi_pool", grad_output, rois, _precise_options(*options, **named), grad_input)
 
 
 def prroi_pool_coor_backward(
@@ -149,11 +159,11 @@ def _deformable_call(
     sampling_ratio: int,
     gamma: float,
 ) -> tuple[str, Given, list[Tensor]]:
-    """The operator, its options and its inputs. Without offsets it is RoIAlign, which is faster."""
+    """Return the operator, its options and its inputs. Without offsets, RoIAlign is faster."""
     size = pooled_height, pooled_width
     if not offset.numel():
         return "roi_align", (size, spatial_scale, sampling_ratio, True), []
-    if offset.shape[1:] != (2, *size):  # which we would take for classes or parts
+    if offset.shape[1:] != (2, *size):  # Our operator would take it for classes or parts.
         raise ValueError(
             f"offset must have shape (K, 2, {size[0]}, {size[1]}), got {tuple(offset.shape)}"
         )
@@ -179,6 +189,6 @@ def deform_roi_pool_backward(
     **named: Any,
 ) -> None:
     name, given, inputs = _deformable_call(offset, *options, **named)
-    _spread(name, grad_output, rois, given, grad_input, *inputs)
+    _fill_grad_x(name, grad_output, rois, given, grad_input, *inputs)
     if inputs:
         fill(grad_offset, _grad_regions(name, grad_output, input, rois, given, *inputs))

@@ -1,7 +1,9 @@
-"""mmcv allocates each result and gives it to the extension to fill."""
+"""Fills the results that mmcv allocates and passes to its extension."""
 
 import torch
 from torch import Tensor
+
+from roikernels.torch._ops.private import is_view
 
 
 def fill(target: Tensor, result: Tensor) -> None:
@@ -13,7 +15,7 @@ def fill(target: Tensor, result: Tensor) -> None:
     is_recorded = torch.compiler.is_compiling() or result.requires_grad
     if (
         not is_recorded
-        and target._base is None
+        and not is_view(target)
         and (target.dtype, target.device) == (result.dtype, result.device)
         and target.stride() == result.stride()
     ):
@@ -23,5 +25,5 @@ def fill(target: Tensor, result: Tensor) -> None:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float32 at least."""
+    """Return a tensor in float32, or in float64 if it already is."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

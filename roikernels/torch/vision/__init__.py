@@ -1,4 +1,4 @@
-"""The RoI operators, overlaps and suppression of `torchvision.ops`, with its signatures.
+"""Replaces the RoI operators, overlaps and suppression of `torchvision.ops`, with its signatures.
 
 As there, `input` is (N, C, H, W), and boxes are (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set
 per image. Results are contiguous, boxes get no gradient, and odd boxes give no warning.
@@ -30,11 +30,12 @@ __all__ = [
     "roi_pool",
 ]
 
-# So that pickles name no private module.
+# Pickles hold these paths, so they must be public ones.
 MultiScaleRoIAlign.__module__ = _LevelMapper.__module__ = __name__
 batched_nms.__module__ = box_iou.__module__ = nms.__module__ = __name__
 
 
+@script.scripted_as(script.roi_align)
 def roi_align(
     input: Tensor,
     boxes: Tensor | Sequence[Tensor],
@@ -43,7 +44,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """`roikernels.roi_align` with torchvision's arguments.
+    """Run `roikernels.roi_align` with torchvision's arguments.
 
     Examples
     --------
@@ -56,10 +57,11 @@ def roi_align(
     return calls.pool_as_drop_in("roi_align", input, boxes, given)
 
 
+@script.scripted_as(script.roi_pool)
 def roi_pool(
     input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
-    """`roikernels.roi_pool` with torchvision's arguments.
+    """Run `roikernels.roi_pool` with torchvision's arguments.
 
     Examples
     --------
@@ -72,6 +74,7 @@ def roi_pool(
     return calls.pool_as_drop_in("roi_pool", input, boxes, given)
 
 
+@script.scripted_as(script.ps_roi_align)
 def ps_roi_align(
     input: Tensor,
     boxes: Tensor | Sequence[Tensor],
@@ -79,7 +82,7 @@ def ps_roi_align(
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
 ) -> Tensor:
-    """`roikernels.psroi_align` with torchvision's arguments.
+    """Run `roikernels.psroi_align` with torchvision's arguments.
 
     Examples
     --------
@@ -92,10 +95,11 @@ def ps_roi_align(
     return calls.pool_as_drop_in("psroi_align", input, boxes, given)
 
 
+@script.scripted_as(script.ps_roi_pool)
 def ps_roi_pool(
     input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Sizes, spatial_scale: float = 1.0
 ) -> Tensor:
-    """`roikernels.psroi_pool` with torchvision's arguments and `convention="torchvision"`.
+    """Run `roikernels.psroi_pool` with torchvision's arguments and `convention="torchvision"`.
 
     Examples
     --------
@@ -108,13 +112,8 @@ def ps_roi_pool(
     return calls.pool_as_drop_in("psroi_pool", input, boxes, given)
 
 
-for _function in roi_align, roi_pool, ps_roi_align, ps_roi_pool:
-    _twin = getattr(script, _function.__name__)
-    setattr(_function, "__prepare_scriptable__", lambda twin=_twin: twin)  # noqa: B010
-
-
 class RoIAlign(Configured):
-    """`roi_align` as a module, called with `(input, rois)`.
+    """Runs `roi_align` as a module, which is called with `(input, rois)`.
 
     Examples
     --------
@@ -141,7 +140,7 @@ class RoIAlign(Configured):
 
 
 class RoIPool(Configured):
-    """`roi_pool` as a module, called with `(input, rois)`.
+    """Runs `roi_pool` as a module, which is called with `(input, rois)`.
 
     Examples
     --------
@@ -159,7 +158,7 @@ class RoIPool(Configured):
 
 
 class PSRoIAlign(Configured):
-    """`ps_roi_align` as a module, called with `(input, rois)`.
+    """Runs `ps_roi_align` as a module, which is called with `(input, rois)`.
 
     Examples
     --------
@@ -179,7 +178,7 @@ class PSRoIAlign(Configured):
 
 
 class PSRoIPool(Configured):
-    """`ps_roi_pool` as a module, called with `(input, rois)`.
+    """Runs `ps_roi_pool` as a module, which is called with `(input, rois)`.
 
     Examples
     --------

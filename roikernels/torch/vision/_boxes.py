@@ -1,8 +1,4 @@
-"""The drop-in's overlaps and suppression. Like torchvision's, they raise for no box or score.
-
-The `_scripted` functions are what `torch.jit.script` compiles. Saved programs name the ops that
-they call, so those schemas must never change.
-"""
+"""Holds the drop-in's overlaps and suppression, which raise for no box or score."""
 
 import math
 from typing import Any
@@ -10,33 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels.torch._ops.calls import bare, require_tensor
-from roikernels.torch._ops.library import is_jit_tracing
-from roikernels.torch._ops.overlaps import is_direct, measure, needs_derivative, suppress
-
-
-def _scripted_batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: int | float
-) -> Tensor:
-    threshold = float(iou_threshold) if isinstance(iou_threshold, int) else iou_threshold
-    groups = None if idxs is None else idxs.detach()
-    kept: Tensor = torch.ops.roikernels.nms_forward(
-        boxes.detach(), scores.detach(), groups, min(threshold, 1.0), None, None, True
-    )
-    return kept
-
-
-def _scripted_nms(boxes: Tensor, scores: Tensor, iou_threshold: int | float) -> Tensor:
-    return _scripted_batched_nms(boxes, scores, None, iou_threshold)
+from roikernels.torch._export import script
+from roikernels.torch._export.portable import has_kernels
+from roikernels.torch._ops.calls import require_tensor, without_subclass
+from roikernels.torch._ops.library import is_forward_mode, is_jit_tracing
+from roikernels.torch._ops.overlaps import measure, suppress
+from roikernels.torch._ops.private import is_transformed
 
 
 def _at_most_one(threshold: Any) -> Any:
-    """Any threshold from 1 up keeps every box."""
+    """Clamp a threshold to 1, from which on every box is kept."""
     return 1.0 if isinstance(threshold, (int, float)) and threshold > 1 else threshold
 
 
+@script.scripted_as(script.nms)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """`roikernels.nms` with torchvision's arguments.
+    """Run `roikernels.nms` with torchvision's arguments.
 
     Examples
     --------
@@ -48,8 +33,9 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return suppress(boxes, scores, _at_most_one(iou_threshold), None, None, None, True)
 
 
+@script.scripted_as(script.batched_nms)
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`roikernels.nms` with torchvision's arguments, and `idxs` as its `groups`.
+    """Run `roikernels.nms` with torchvision's arguments, and `idxs` as its `groups`.
 
     Examples
     --------
@@ -62,7 +48,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
 
 
 def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
-    """As x1, y1, x2, y2, or if rotated as cx, cy, width, height and an angle in radians."""
+    """Return upright boxes as x1, y1, x2, y2, and rotated ones as cx, cy, w, h and radians."""
     numbers = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "xyxyxyxy": 8}
     if fmt not in numbers:
         raise ValueError(f"fmt must be one of {', '.join(numbers.keys())}, got {fmt}")
@@ -83,14 +69,14 @@ def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
         angle = torch.atan2(-top[..., 1:], top[..., :1])
     else:
         angle = boxes[..., 4:] * (math.pi / 180)
-    if fmt != "cxcywhr":  # from the first corner to the centre
+    if fmt != "cxcywhr":  # The point is the first corner, and must become the centre.
         cos, sin = angle.cos(), angle.sin()
         across, down = torch.cat([cos, -sin], -1), torch.cat([sin, cos], -1)
         point = point + (across * sides[..., :1] + down * sides[..., 1:]) / 2
     return torch.cat([point, sides, angle], -1)
 
 
-def _in_one_form(boxes1: Tensor, boxes2: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
+def _converted_pair(boxes1: Tensor, boxes2: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
     is_wide = boxes1.dtype == torch.float64 or boxes2.dtype == torch.float64
     real = torch.float64 if is_wide else torch.float32
     return _converted(boxes1.to(real), fmt, "boxes1"), _converted(boxes2.to(real), fmt, "boxes2")
@@ -101,7 +87,7 @@ def _is_rotated(fmt: str) -> bool:
 
 
 def _differentiable_iou(boxes: Tensor, others: Tensor) -> Tensor:
-    """With any leading axes, and with torchvision's derivatives where edges coincide."""
+    """Return overlaps over any leading axes, with torchvision's derivatives where edges meet."""
     a, b = boxes.unsqueeze(-2).unbind(-1), others.unsqueeze(-3).unbind(-1)
     width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).clamp(min=0)
     shared = width * (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).clamp(min=0)
@@ -110,7 +96,7 @@ def _differentiable_iou(boxes: Tensor, others: Tensor) -> Tensor:
 
 
 def _scripted_box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
-    boxes, others = _in_one_form(boxes1, boxes2, fmt)
+    boxes, others = _converted_pair(boxes1, boxes2, fmt)
     if not _is_rotated(fmt):
         return _differentiable_iou(boxes, others)
     result: Tensor = torch.ops.roikernels.box_iou_forward(
@@ -119,20 +105,32 @@ def _scripted_box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tens
     return result
 
 
+def _can_use_kernel(boxes: Tensor) -> bool:
+    """Return whether a call is eager and needs no derivative or batch, which our op lacks."""
+    if torch.compiler.is_compiling() or is_jit_tracing() or is_transformed():
+        return False
+    if (boxes.requires_grad and torch.is_grad_enabled()) or is_forward_mode(boxes):
+        return False
+    return type(boxes) is Tensor and boxes.dim() == 2 and has_kernels([boxes])
+
+
 @torch.fx.wrap
 def _iou(boxes1: Any, boxes2: Any, fmt: str) -> Tensor:
-    given = bare(require_tensor(boxes1, "boxes1")), bare(require_tensor(boxes2, "boxes2"))
-    boxes, others = _in_one_form(*given, fmt)
+    given = (
+        without_subclass(require_tensor(boxes1, "boxes1")),
+        without_subclass(require_tensor(boxes2, "boxes2")),
+    )
+    boxes, others = _converted_pair(*given, fmt)
     if _is_rotated(fmt):
         return measure(boxes, others, False, "union", False, True)
-    is_plain = boxes.dim() == others.dim() == 2 and is_direct(boxes, others)
-    if is_plain and not needs_derivative(boxes, others):
+    if _can_use_kernel(boxes) and _can_use_kernel(others):
         return measure(boxes, others, False, "union", None, True)
     return _differentiable_iou(boxes, others)
 
 
+@script.scripted_as(_scripted_box_iou)
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
-    """`roikernels.box_iou` or `box_iou_rotated`, with torchvision's arguments and formats.
+    """Run `roikernels.box_iou` or `box_iou_rotated` with torchvision's arguments and formats.
 
     Upright boxes can have leading axes, and get gradients. Such calls run in PyTorch's own ops.
 
@@ -143,8 +141,3 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     tensor([[0.2500]])
     """
     return _iou(boxes1, boxes2, fmt)
-
-
-for _function in nms, batched_nms, box_iou:
-    _twin = globals()[f"_scripted_{_function.__name__}"]
-    setattr(_function, "__prepare_scriptable__", lambda twin=_twin: twin)  # noqa: B010

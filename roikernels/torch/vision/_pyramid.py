@@ -1,4 +1,4 @@
-"""torchvision's pooler for feature pyramids."""
+"""Holds the drop-in's pooler for feature pyramids."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,15 +10,18 @@ from torch import Tensor
 
 from roikernels._inputs import options
 from roikernels.torch._modules import Configured
-from roikernels.torch._ops.calls import bare, of_one_type, pool_as_drop_in
+from roikernels.torch._ops.calls import in_widest_type, pool_as_drop_in, without_subclass
 from roikernels.torch._ops.library import LIBRARY
 
 _EPS = 1e-6
 
 
-@dataclass(eq=False)  # which `torch.fx` can pass as an argument
+@dataclass(eq=False)  # `torch.fx` can pass a dataclass as an argument.
 class _LevelMapper:
-    """Equation 1 of the FPN paper, counted from `k_min`. The names are those of torchvision."""
+    """Chooses levels by equation 1 of the FPN paper, counted from `k_min`.
+
+    Its fields have torchvision's names, which users read and pickles hold.
+    """
 
     k_min: int
     k_max: int
@@ -27,20 +30,20 @@ class _LevelMapper:
     eps: float = _EPS
 
     def __call__(self, boxlists: Sequence[Tensor]) -> Tensor:
-        boxes = torch.cat([bare(part) for part in boxlists]).detach()
+        boxes = torch.cat([without_subclass(part) for part in boxlists]).detach()
         boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))
         side = (boxes[:, 2:] - boxes[:, :2]).prod(1).clamp(min=0).sqrt()
         level = (self.lvl0 + torch.log2(side / self.s0) + self.eps).floor()
         return level.clamp(self.k_min, self.k_max).long() - self.k_min
 
     def is_built_in(self, scales: Sequence[float]) -> bool:
-        """Whether `multiscale_roi_align` makes the same choice, so that none need be passed."""
+        """Return whether `multiscale_roi_align` would choose the same levels by itself."""
         halvings = [2.0**-level for level in range(self.k_min, self.k_max + 1)]
         return list(scales) == halvings and self.eps == _EPS and isinstance(self.lvl0, int)
 
 
 def _level_of(rows: int, image_rows: int) -> int:
-    """The k for which 2**-k is nearest to rows / image_rows, on a log scale."""
+    """Return the k for which 2**-k is nearest to rows / image_rows, on a log scale."""
     level = -8
     while level < 64 and 2 * rows * rows * 4 ** (level + 8) < image_rows * image_rows * 4**8:
         level += 1
@@ -48,7 +51,7 @@ def _level_of(rows: int, image_rows: int) -> int:
 
 
 class MultiScaleRoIAlign(Configured):
-    """`torchvision.ops.MultiScaleRoIAlign`, with all levels pooled in one call.
+    """Replaces `torchvision.ops.MultiScaleRoIAlign`, and pools all levels in one call.
 
     Parameters
     ----------
@@ -68,7 +71,7 @@ class MultiScaleRoIAlign(Configured):
     scales : list of float or None
         Each map's scale: the power of two that its height suggests in the first call.
     map_levels : callable or None
-        From the list of boxes to their positions in the pyramid. The first call sets both
+        Takes the list of boxes, and returns the index of each one's map. The first call sets both
         attributes unless both are set already.
 
     Examples
@@ -156,6 +159,7 @@ def _select(x: Mapping[str, Tensor], names: list[str]) -> list[Tensor]:
 
 @torch.fx.wrap
 def _infer_levels(maps: list[Tensor], image_shapes: Any, s0: float, lvl0: int) -> Any:
+    """Return each map's scale, judged by its height, and the level mapper for those scales."""
     if not image_shapes:
         raise ValueError("image_shapes must hold each image's (height, width), got none")
     height = max([shape[0] for shape in image_shapes])
@@ -167,7 +171,7 @@ def _infer_levels(maps: list[Tensor], image_shapes: Any, s0: float, lvl0: int) -
 def _pool_levels(
     maps: list[Tensor], boxes: Any, size: Any, samples: int, scales: list[float], mapper: Any
 ) -> Tensor:
-    dtype, maps, scales = maps[0].dtype, of_one_type(maps), scales[: len(maps)]
+    dtype, maps, scales = maps[0].dtype, in_widest_type(maps), scales[: len(maps)]
     if len(maps) == 1:
         return pool_as_drop_in("roi_align", maps[0], boxes, (size, scales[0], samples, False))
     given = size, scales, samples, False
@@ -185,6 +189,7 @@ def _pool_levels(
 
 
 def _usual_mapper(scales: list[float], s0: float, lvl0: int) -> _LevelMapper:
+    """Return the level mapper that a first call would have made for these scales."""
     return _LevelMapper(-round(math.log2(scales[0])), -round(math.log2(scales[-1])), s0, lvl0)
 
 
