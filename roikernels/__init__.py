@@ -109,7 +109,7 @@ _FAMILIES = {
     "_ops.sliding": ["avg_pool", "max_pool"],
 }
 
-if not _typing.TYPE_CHECKING:  # or a misspelt name would pass
+if not _typing.TYPE_CHECKING:  # Otherwise mypy would accept a misspelt name.
 
     def __getattr__(name):
         if name not in __all__:

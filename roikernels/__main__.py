@@ -1,4 +1,4 @@
-"""`python -m roikernels`: what is installed and whether it works, to paste into a bug report."""
+"""`python -m roikernels` prints what is installed and whether it works, for a bug report."""
 
 import platform
 import sys
@@ -45,7 +45,7 @@ def main() -> int:
     print(*_versions(), "", sep="\n")
     status = 0
     for name, use in (("numpy", _cpu), ("numba", _cpu), ("cuda", _cuda)):
-        print(f"{name}: ", end="", flush=True)  # the first run compiles every kernel
+        print(f"{name}: ", end="", flush=True)  # The first run compiles every kernel.
         is_usable = False
         try:
             with use(name) as (detail, place):

@@ -1,4 +1,4 @@
-"""A small call of every operator, forward and backward, compared with the NumPy back end."""
+"""The self-check compares a small call of every operator with the NumPy back end."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _BOXES = {
 
 
 def sample_calls() -> dict[str, tuple[list[Any], dict[str, Any], tuple[str, ...]]]:
-    """Each operator's leading arrays, its other arguments and the gradients that it has."""
+    """Return each operator's leading arrays, its other arguments and its gradients' names."""
     random = np.random.default_rng(0)
     x, coarse, offsets = (
         random.standard_normal(shape, np.float32)
@@ -53,7 +53,7 @@ def _placed(value: Any, place: Callable[[Any], Any]) -> Any:
 
 
 def disagreements(place: Callable[[Any], Any]) -> tuple[int, list[str]]:
-    """How many operators ran on arrays moved by `place`, and where they differ from NumPy."""
+    """Run every operator on arrays moved by `place`, and return their count and any faults."""
     calls, faults = sample_calls(), []
     for name, (arguments, options, wrt) in calls.items():
         directions = {name: options}
@@ -67,7 +67,7 @@ def disagreements(place: Callable[[Any], Any]) -> tuple[int, list[str]]:
             error = _error(_leaves(function(*_placed(arguments, place), **placed)), want)
             if not error <= _TOLERANCE:
                 faults.append(f"{direction} is off by {error:.2g}")
-            arguments = [want[0], *arguments]  # the output serves as its own gradient
+            arguments = [want[0], *arguments]  # The output serves as its own gradient.
     return len(calls), faults
 
 

@@ -1,1 +1,1 @@
-"""Types, layouts, jobs and the back-end protocol. Nothing here imports the other folders."""
+"""This folder defines types, layouts, jobs and the back-end protocol, and imports no other."""

@@ -1,4 +1,4 @@
-"""What the operators ask of a back end.
+"""This protocol says what the operators ask of a back end.
 
 Every feature array here, input or output, has the axes (N, C, *spatial) and is dense, aligned to
 its element and in native byte order. All those of one call share one memory order: channels
@@ -11,7 +11,7 @@ other integer type or bool. Sums and positions are float64 when the result is, e
 upstream gradient has the type of the features' gradient, or that of the sums.
 """
 
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DeviceArray, DType, HostArray, Shape
@@ -24,15 +24,23 @@ A = TypeVar("A")
 
 
 class HostBoxes(NamedTuple):
-    """Boxes that were in host memory: checked, dense and not yet scaled."""
+    """These boxes came from host memory. They are checked and dense, but not yet scaled."""
 
     coordinates: HostArray  # (K, 4, 5 or 8), in the job's `real`
     image: HostArray  # (K,) int64
     level: HostArray | None  # (K,) int64; None when there is one map
 
 
+class Batch(NamedTuple, Generic[A]):
+    """A CPU engine takes boxes in batches, sorted by image and then downwards for the caches."""
+
+    box: HostArray  # This is each one's row in the caller's boxes.
+    image: HostArray
+    geometry: A
+
+
 class DeviceBoxes(NamedTuple):
-    """Boxes of which something was on the GPU. Only their shapes have been checked.
+    """These boxes are on the GPU, where only their shapes can be checked.
 
     The arrays have any strides and any real type. A box's image is the first that applies: its
     leading column, `image_index`, `boxes_per_image`, the position of its part in `parts`.
@@ -46,25 +54,25 @@ class DeviceBoxes(NamedTuple):
 
 
 class RoiJob(NamedTuple):
-    """Everything about one RoI call except the features and the results."""
+    """A job holds everything about one RoI call except the features and the results."""
 
     geometry: RoiGeometry
     boxes: HostBoxes | DeviceBoxes
     offsets: Any  # None, or C-contiguous (K, 2 * classes, h, w) in `real`
     shapes: tuple[Shape, ...]  # (N, C, H, W) of each map; N can be 0 with DeviceBoxes
     output_shape: Shape  # (K, channels, PH, PW)
-    real: DType  # of positions, weights and sums
+    real: DType  # Positions, weights and sums have this type.
     channels_last: bool
 
 
 class RoiEngine(Protocol[A_contra]):
-    """Runs one job, in any of its directions."""
+    """An engine runs one job, forward or backward."""
 
     def forward(self, maps: list[Any], out: Any, extras: tuple[Any, ...]) -> None:
         """Pool `maps` into `out`, and write the extra results of the operator's record.
 
-        With extras C can be 0. A maximum can have one, laid out as `out`, which can then be None:
-        the int32 or int64 argmax, flat over (N, H, W), and -1 for an empty bin or a bad box.
+        If there are extras, C can be 0. A maximum's extra is its argmax, and `out` can then be
+        None. The argmax is int32 or int64, flat over (N, H, W), and -1 for an empty bin or bad box.
         """
 
     def backward(self, grad: A_contra, grad_maps: list[Any], argmax: A_contra | None) -> None:
@@ -78,7 +86,7 @@ class RoiEngine(Protocol[A_contra]):
 
 
 class Backend(Protocol[A]):
-    """NumPy, Numba, or CUDA on one runtime."""
+    """A back end is NumPy, Numba, or CUDA on one framework's allocator and stream."""
 
     reads_views: bool
 

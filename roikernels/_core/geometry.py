@@ -1,4 +1,4 @@
-"""What a back end learns of an operator: its checked options, and where they put its bins.
+"""A geometry holds an operator's checked options, and says where they put its bins.
 
 Sizes are (height, width). The subclasses of `RoiGeometry` are in `_geometry`, one page each.
 """
@@ -14,20 +14,21 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True, eq=False)
 class BoxKind:
-    """What the numbers of a box mean. The functions take (K, numbers)."""
+    """A kind says what the numbers of a box mean. Its functions take boxes as (K, numbers)."""
 
     numbers: int
-    lengths: int  # the leading numbers that a scale multiplies; any others are angles
+    lengths: int  # A scale multiplies this many leading numbers. Any others are angles.
     meaning: str
-    unit: tuple[int, ...]  # a small box at the map's corner
-    as_points: Shape | None  # another shape in which one box may come
-    bounds: Callable[[HostArray], tuple[HostArray, HostArray]]  # the least and greatest x, y
+    unit: tuple[int, ...]  # This is a small box at the map's corner.
+    as_points: Shape | None  # One box may also come in this shape.
+    # This returns each box's least and greatest x and y.
+    bounds: Callable[[HostArray], tuple[HostArray, HostArray]]
     sizes: Callable[[HostArray], HostArray]  # (K, 2): width and height
-    are_odd: Callable[[HostArray], HostArray]  # usable, but probably a mistake
-    oddity: str  # completes "3 of 8 boxes ..."
+    are_odd: Callable[[HostArray], HostArray]  # This finds boxes that are usable, but suspect.
+    oddity: str  # This completes the warning "3 of 8 boxes ...".
     advice: str
-    name: str = "boxes"  # of the argument
-    anchor: str = "x"  # the argument whose device decides
+    name: str = "boxes"  # Messages call the argument by this name.
+    anchor: str = "x"  # This argument's device decides where the call runs.
     all_off: str = (
         "all boxes lie off the map, whose width is {} and height {}. Check spatial_scale, which "
         "takes box coordinates to the map's pixels, and channel_axis, which must be -1 for "
@@ -36,7 +37,7 @@ class BoxKind:
 
     @property
     def is_matrix(self) -> bool:
-        """Then it comes as (2, 3) or (3, 3), and never with an image column."""
+        """Say whether a box is a (2, 3) or (3, 3) matrix, which never has an image column."""
         return not self.lengths
 
 
@@ -45,29 +46,30 @@ class Reach(NamedTuple):
 
     before: float = 1
     after: float = 1
-    least_size: float = 0  # a smaller box is stretched to this
-    offset_scale: float = 0  # bins move by at most their offset times this times the box's size
+    least_size: float = 0  # A smaller box is stretched to this size.
+    offset_scale: float = 0  # Bins move by at most their offset times this times the box's size.
 
 
 @dataclass(frozen=True, slots=True)
 class RoiGeometry:
-    """The checked options of an RoI operator."""
+    """This holds the checked options of an RoI operator."""
 
     size: Size  # in bins
     scales: tuple[float, ...]  # one per feature map
 
     boxes: ClassVar[BoxKind]
-    groups_option: ClassVar[str] = "output_size"  # the option that sets `channel_groups`
+    groups_option: ClassVar[str] = "output_size"  # This option sets `channel_groups`.
 
     def engine(self) -> str:
+        """Return the name of the engine that runs this operator."""
         raise NotImplementedError
 
     def channel_groups(self) -> Size:
-        """Output (c, i, j) reads channel (c * GH + gi) * GW + gj, if its bin's group is gi, gj."""
+        """Return (GH, GW). A bin in group (gi, gj) reads channel (c * GH + gi) * GW + gj."""
         return 1, 1
 
     def least_coarse_side(self) -> float:
-        """In a pyramid, the least scaled box side that a coarser map takes."""
+        """Return the scaled side that a box needs to go to a coarser map of a pyramid."""
         return 0.0
 
     def reach(self) -> Reach:
@@ -75,7 +77,7 @@ class RoiGeometry:
 
 
 class WindowAxis(NamedTuple):
-    """The windows along one spatial axis. Each holds at least one input cell.
+    """This describes the windows along one spatial axis. Each holds at least one input cell.
 
     Window `i` has taps `i * stride - before + t * dilation` for `t < kernel`. A `kernel` of 0
     means adaptive: `floor(i * length / outputs)` up to `ceil((i + 1) * length / outputs)`.
@@ -92,9 +94,9 @@ class WindowAxis(NamedTuple):
 
 
 class Window(NamedTuple):
-    """max_pool, avg_pool and their adaptive forms."""
+    """This describes a call of max_pool, avg_pool or their adaptive forms."""
 
     axes: tuple[WindowAxis, ...]  # one to three
     maximum: bool
     count_padding: bool = False
-    divisor: int = 0  # of every sum, in place of its taps; 0 is none
+    divisor: int = 0  # Unless it is 0, this divides every sum in place of its count of taps.

@@ -1,24 +1,25 @@
-"""Strides and memory order. Shapes here have the axes (N, C, *spatial)."""
+"""These functions work out strides and memory order. Shapes have the axes (N, C, *spatial)."""
 
 from roikernels._core.device import Shape
 
 
 def channels_to_front(rank: int) -> Shape:
-    """The transposition from (N, *spatial, C)."""
+    """Return the axes that transpose (N, *spatial, C) to (N, C, *spatial)."""
     return (0, rank - 1, *range(1, rank - 1))
 
 
 def channels_to_back(rank: int) -> Shape:
-    """The transposition to (N, *spatial, C)."""
+    """Return the axes that transpose (N, C, *spatial) to (N, *spatial, C)."""
     return (0, *range(2, rank), 1)
 
 
 def as_given(shape: Shape, channel_axis: int) -> Shape:
-    """A shape or strides in the caller's order of axes."""
+    """Put a shape or strides in the caller's order of axes."""
     return (shape[0], *shape[2:], shape[1]) if channel_axis == -1 else shape
 
 
 def has_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Say whether the channels are innermost in memory."""
     step = abs(strides[1])
     if shape[1] <= 1 or step == 0:
         return False
@@ -29,7 +30,9 @@ def has_channels_last(shape: Shape, strides: Shape) -> bool:
 
 
 def dense_strides(shape: Shape, itemsize: int, channels_last: bool) -> Shape:
-    if len(shape) == 4:  # nearly every array, in a third of the loop's time
+    """Return the strides, in bytes, of an array without gaps in the given memory order."""
+    # Nearly every array has four axes, and this takes a third of the loop's time.
+    if len(shape) == 4:
         _, channels, height, width = shape if 0 not in shape else [n or 1 for n in shape]
         pixel = channels * itemsize if channels_last else itemsize
         plane = height * width * itemsize
@@ -57,7 +60,7 @@ def is_dense_in_some_order(shape: Shape, strides: Shape, itemsize: int) -> bool:
 
 
 def byte_range(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
-    """The bytes that a view spans, relative to its first element."""
+    """Return the range of bytes that a view spans, relative to its first element."""
     if 0 in shape:
         return 0, 0
     reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True)]

@@ -1,4 +1,4 @@
-"""Importing at first use, so that neither a fork nor Ctrl-C leaves a module half imported."""
+"""Modules load at first use, and neither a fork nor Ctrl-C may leave one half imported."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from typing import Any
 
 # The thread pool's module and `logging` take locks before a fork, which an import may need.
 # Hooks run in reverse order, so theirs must be registered before ours.
-with suppress(RuntimeError):  # the interpreter is exiting
+with suppress(RuntimeError):  # This fails if the interpreter is exiting.
     import concurrent.futures.thread  # noqa: F401
 
 _importing = threading.RLock()

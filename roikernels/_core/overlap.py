@@ -1,4 +1,4 @@
-"""What overlaps and suppression ask of a back end.
+"""This protocol says what overlaps and suppression ask of a back end.
 
 Boxes are (K, 4) upright or (K, 5) rotated. On the CPU they are finite, C-contiguous and in `real`,
 and no score is NaN. On a GPU every input has any strides, type and values.
@@ -15,26 +15,30 @@ SLACK = 2**-7
 
 
 class PairJob(NamedTuple):
-    turn: int | None  # None for upright boxes, 1 for clockwise angles and else -1
+    """This holds the options of a table of overlaps."""
+
+    turn: int | None  # This is None for upright boxes, 1 for clockwise angles, and else -1.
     real: DType
     paired: bool
     over_first: bool
 
     @property
     def working(self) -> DType:
-        """The type to compute in, once the boxes are in `real`.
+        """Return the type to compute in, once the boxes are in `real`.
 
-        A turned edge is placed to a share of its own box's size. That error is small beside a
-        union, but in float32 not beside a far smaller first box.
+        The rounding error of a rotated edge grows with its box. In float32 that is small beside
+        the union's area, but not beside the area of a far smaller first box.
         """
         return FLOAT64 if self.turn and self.over_first else self.real
 
 
 class SweepJob(NamedTuple):
+    """This holds the options of a suppression."""
+
     turn: int | None
     real: DType
     threshold: float
-    keeps_bad: bool  # a non-finite box then overlaps nothing, and a NaN score is the highest
+    keeps_bad: bool  # If set, a non-finite box overlaps nothing, and a NaN score is the highest.
 
 
 class OverlapEngine(Protocol):

@@ -1,4 +1,4 @@
-"""What deformable attention asks of a back end: weighted bilinear samples at given positions.
+"""Deformable attention asks a back end for weighted bilinear samples at given positions.
 
 A *head* is D channels of one image, and a *point* is one of the T samples that a query takes of a
 head. Every array is C-contiguous, floating and not empty, though `value` can have no pixels:
@@ -18,18 +18,21 @@ MOST_LEVELS = 32
 
 
 class PointsJob(NamedTuple):
+    """This holds the sizes of one call."""
+
     images: int
     pixels: int
     heads: int
     channels: int
     queries: int
-    points: tuple[int, ...]  # of each level. They sum to T
-    shapes: tuple[Size, ...] | DeviceArray  # checked, or else (L, 2) of any type and strides
-    real: DType  # of positions and sums
+    points: tuple[int, ...]  # Each level has this many points, and they sum to T.
+    # These are checked, unless they are on the GPU, as (L, 2) of any type and strides.
+    shapes: tuple[Size, ...] | DeviceArray
+    real: DType  # Positions and sums have this type.
 
 
 class PointGradients(NamedTuple):
-    """Each has its input's type, or is None if it is not wanted."""
+    """Each gradient has its input's type, or is None if it is not wanted."""
 
     value: Any = None
     locations: Any = None
@@ -49,4 +52,7 @@ class PointsEngine(Protocol):
         weights: Any,
         gradients: PointGradients,
     ) -> None:
-        """`value` is None if only its own gradient is wanted. `grad` has its type, or `real`."""
+        """Write the gradients that are wanted.
+
+        `value` is None if only its own gradient is. `grad` has the type of `value`, or `real`.
+        """

@@ -1,4 +1,4 @@
-"""Which element types are read, returned and summed."""
+"""These rules say which element types are read, returned and summed."""
 
 from functools import cache
 
@@ -11,9 +11,9 @@ INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # A plain float32 sum of more terms than this can drift past 1e-5, so the CPU sums them in float64.
 LONG_SUM = 256
-# One of this many is within 1e-4 at worst, which is asked of a pixel's gradient over all its boxes.
+# A float32 sum of this many terms is within 1e-4, as a pixel's gradient must be.
 MOST_TERMS = 2048
-# Decorates NumPy code, to which NaN and infinity in the features are values like any other.
+# This decorates NumPy code that treats NaN and infinity as values like any other.
 quietly = np.errstate(all="ignore")
 
 
@@ -39,17 +39,17 @@ def native_type(dtype: DType) -> DType:
 
 @cache
 def mean_type(dtype: DType) -> DType:
-    """The type of an average of `dtype`, and of its gradient."""
+    """Return the type of an average of `dtype`, and of its gradient."""
     return native_type(dtype) if is_floating(dtype) else np.result_type(dtype, FLOAT32)
 
 
 @cache
 def sum_type(dtype: DType) -> DType:
-    """The type of the sums and the positions for features of `dtype`."""
+    """Return the type of the sums and the positions for features of `dtype`."""
     return FLOAT64 if mean_type(dtype) == FLOAT64 else FLOAT32
 
 
 @cache
 def averaged_type(dtype: DType) -> DType:
-    """The type in which an averaging engine reads features of `dtype`."""
+    """Return the type in which an averaging engine reads features of `dtype`."""
     return UINT8 if dtype == UINT8 else mean_type(dtype)

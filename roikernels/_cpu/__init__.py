@@ -1,1 +1,1 @@
-"""The two CPU back ends, and what they share."""
+"""This folder drives the NumPy and Numba back ends, which share all but their inner loops."""

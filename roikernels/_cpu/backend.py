@@ -1,4 +1,4 @@
-"""What the two CPU back ends share: geometry in, one engine's loops out."""
+"""The CPU back end turns a job into geometry, and hands that to an engine of NumPy or Numba."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from roikernels._core.backend import HostBoxes, RoiEngine, RoiJob
+from roikernels._core.backend import Batch, HostBoxes, RoiEngine, RoiJob
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Size, Window
@@ -16,7 +16,6 @@ from roikernels._core.overlap import OverlapEngine
 from roikernels._core.points import PointsEngine
 from roikernels._core.types import BOOL, FLOAT64, LONG_SUM, UINT8, quietly, sum_type
 from roikernels._cpu.engines import Batches, Engines, TapLoops, WarpLoops
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding, in_float64
 from roikernels._geometry.deformable import Deformable, MovedBins, boxes_in_runs, frames_of, runs_of
 from roikernels._geometry.taps import UprightGeometry
@@ -24,18 +23,22 @@ from roikernels._geometry.warps import WarpGeometry
 from roikernels._geometry.windows import most_overlap
 
 G = TypeVar("G", bound=UprightGeometry | WarpGeometry)
-_RUN_ELEMENTS = 2**17  # in the crops, offsets and frames of the runs that are worked on at once
-_ELEMENTS_PER_BOX = 32  # a smaller map is sooner summed in float64 than searched for piles
+# The runs that are pooled at once have at most this many elements in their arrays.
+_RUN_ELEMENTS = 2**17
+# A smaller map is quicker to sum in float64 than to search for piles of boxes.
+_ELEMENTS_PER_BOX = 32
 
 
 def _comparable(x: HostArray) -> HostArray:
-    """`x`, with any True as the byte 1. Pillow's is 255, which would win ties."""
+    """Return `x` with every True stored as the byte 1. Pillow's is 255, which would win ties."""
     if x.dtype == BOOL and x.view(UINT8).max() > 1:
         return np.not_equal(x.view(UINT8), 0)
     return x
 
 
 class CpuBackend:
+    """This implements `Backend` with the engines of "numpy" or "numba"."""
+
     def __init__(self, name: str) -> None:
         self.engines, self.reads_views = Engines(name), name == "numba"
 
@@ -93,6 +96,8 @@ class CpuBackend:
 
 
 class _Engine(Generic[G]):
+    """This base class holds what every RoI engine needs to run one job."""
+
     kind: type[G]
 
     def __init__(self, backend: CpuBackend, job: RoiJob) -> None:
@@ -110,10 +115,11 @@ class _Engine(Generic[G]):
     def pool_parts(
         self, loops: TapLoops | WarpLoops, x: HostArray, parts: Iterable[Batch[Any]], out: HostArray
     ) -> None:
-        """Write the crops of the boxes that come in parts."""
+        """Pool the boxes that are too large for one batch, by adding up their parts."""
         for box, own in groupby(parts, lambda part: part.box.item()):
             crop = np.empty_like(out[:1], sum_type(out.dtype))
-            dtype = FLOAT64 if crop.size < 2**20 else crop.dtype  # wide, where there is room
+            # Sum in float64 where there is room.
+            dtype = FLOAT64 if crop.size < 2**20 else crop.dtype
             with self.backend.summing(out[box : box + 1], dtype) as sums:
                 sums.fill(0)
                 for part in own:
@@ -127,6 +133,7 @@ class _Engine(Generic[G]):
                 self.spread(grad, sums, level, argmax)
 
     def spread(self, grad: HostArray, sums: HostArray, level: int, argmax: Any) -> None:
+        """Write the gradient of one level's map into `sums`."""
         raise NotImplementedError
 
     def geometry_gradient(self, grad: HostArray, maps: list[Any], out: HostArray) -> None:
@@ -210,7 +217,7 @@ class _DeformableEngine(_Engine[Deformable]):
         self.large = boxes_in_runs(self.bins)
 
     def runs(self, box: int, crops: HostArray) -> Iterator[tuple[HostArray, MovedBins]]:
-        """A large box's runs, each with a copy of its crop."""
+        """Yield a large box's runs of samples, each with a copy of its crop."""
         each = crops[box].size + self.bins.offsets[box].size + 32
         for runs in runs_of(self.bins, box, self.sides(), max(_RUN_ELEMENTS // each, 1)):
             yield crops[box : box + 1].repeat(len(runs.image), axis=0), runs

@@ -1,7 +1,8 @@
-"""What NumPy and Numba each supply: one module of loops for each engine.
+"""NumPy and Numba each supply one module of loops for each engine, with these signatures.
 
-Their arrays are as `_core/backend.py` says. The gradients of boxes' features are in the type of the
-sums, and a window is told that `dtype`. Given `crowding`, an engine keeps its own long sums right.
+Their arrays are as `_core/backend.py` says. A map's gradient has the type of the sums, which a
+window engine is given as `dtype`. An engine that gets `crowding` must keep its own long sums
+accurate.
 """
 
 from collections.abc import Iterable
@@ -9,20 +10,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from roikernels._core import loading
-from roikernels._core.backend import HostBoxes
+from roikernels._core.backend import Batch, HostBoxes
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window
 from roikernels._core.overlap import OverlapEngine
 from roikernels._core.points import PointsEngine
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._geometry.deformable import MovedBins
 from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.warps import WarpGeometry
 
 MaybeArray = HostArray | None
-Batches = Iterable[Batch[Any]]  # each back end has tables of its own
+Batches = Iterable[Batch[Any]]  # Each back end has its own kind of geometry table.
 
 
 class CopyLoops(Protocol):
@@ -30,7 +30,7 @@ class CopyLoops(Protocol):
 
 
 class GeometryLoops(Protocol):
-    """The batches are those of whole boxes, and then the parts of any that are too large."""
+    """Both functions return the batches of whole boxes, and the parts of any that are too large."""
 
     def tap_batches(
         self,
@@ -97,7 +97,7 @@ class WindowLoops(Protocol):
 
 
 class Engines:
-    """The loops of "numpy" or "numba". Each is imported at its first use."""
+    """This holds the modules of "numpy" or "numba", and imports each at its first use."""
 
     copying: CopyLoops
     geometry: GeometryLoops
@@ -114,7 +114,7 @@ class Engines:
     def __init__(self, name: str) -> None:
         self._package = f"roikernels._{name}"
 
-    if not TYPE_CHECKING:  # or a misspelt engine would pass
+    if not TYPE_CHECKING:  # Otherwise mypy would accept a misspelt engine.
 
         def __getattr__(self, name):
             if name not in Engines.__annotations__:
@@ -125,7 +125,7 @@ class Engines:
             return loops
 
 
-if TYPE_CHECKING:  # hold every module to its protocol
+if TYPE_CHECKING:  # This makes mypy hold every module to its protocol.
     from roikernels._numba import bin_max as numba_bin_max
     from roikernels._numba import copying as numba_copying
     from roikernels._numba import crop as numba_crop

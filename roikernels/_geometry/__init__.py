@@ -1,1 +1,1 @@
-"""Each operator's geometry: boxes to taps, matrices and ranges. The CPU back ends run it as is."""
+"""This folder turns boxes into taps, matrices and ranges, with one file for each geometry."""

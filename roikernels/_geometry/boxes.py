@@ -1,4 +1,4 @@
-"""The kinds of box."""
+"""A box is upright, rotated, or a quad of four corners."""
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from roikernels._geometry.quads import are_not_convex
 
 
 def _point_bounds(boxes: HostArray) -> tuple[HostArray, HostArray]:
-    points = boxes.reshape(len(boxes), -1, 2).transpose(1, 2, 0).copy()  # long rows reduce sooner
+    # NumPy reduces long rows faster.
+    points = boxes.reshape(len(boxes), -1, 2).transpose(1, 2, 0).copy()
     return points.min(axis=0).T, points.max(axis=0).T
 
 

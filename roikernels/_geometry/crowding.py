@@ -1,4 +1,4 @@
-"""Whether one pixel's gradient can be a sum too long for float32."""
+"""Where many boxes pile up, one pixel's gradient can be a sum too long for float32."""
 
 import math
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from roikernels._core.types import FLOAT64, MOST_TERMS
 from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.warps import WarpGeometry
 
-_GRID = 64  # terms are counted in at most this many squares a side
+_GRID = 64  # Terms are counted on a grid with at most this many squares a side.
 
 
 class Crowding:
-    """How the boxes of one map pile up. Box k adds at most `terms[k]` terms to any one pixel."""
+    """This finds piles of boxes on one map. Box k adds at most `terms[k]` terms to any pixel."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Crowding:
             self.terms *= boxes.level == level
 
     def crowds_pixels(self, most_per_box: float = math.inf) -> bool:
-        """Whether some pixel may get more than MOST_TERMS terms from all the boxes."""
+        """Say whether some pixel may get more than MOST_TERMS terms from all the boxes."""
         terms, image = np.minimum(self.terms, most_per_box), self._boxes.image
         if terms.sum() <= MOST_TERMS:
             return False
@@ -52,7 +52,7 @@ class Crowding:
         return False
 
     def _squares(self) -> tuple[HostArray, HostArray]:
-        """(2, K) as x, y: the first square that each box can reach, and the one to stop at."""
+        """Return the start and stop of the squares that each box can reach, as (2, K) x and y."""
         reach = self._geometry.reach()
         low, high = (
             a.T * self._scale for a in self._geometry.boxes.bounds(self._boxes.coordinates)

@@ -1,6 +1,6 @@
-"""Where windows lie along one axis.
+"""These functions say where windows lie along one axis.
 
-These take one index or an array of them, so that Numba can compile `sliding_taps` as it is.
+They take one index or an array of them, so that Numba can compile `sliding_taps` as it is.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from roikernels._core.geometry import WindowAxis
 
 
 def taps_on_input(axis: WindowAxis, window: Any) -> tuple[Any, Any]:
-    """The first input cell of a window, and how many it has, `axis.dilation` apart."""
+    """Return a window's first input cell and its number of cells, which are `dilation` apart."""
     if axis.kernel == 0:
         first = window * axis.length // axis.outputs
         return first, ((window + 1) * axis.length + axis.outputs - 1) // axis.outputs - first
@@ -19,6 +19,7 @@ def taps_on_input(axis: WindowAxis, window: Any) -> tuple[Any, Any]:
 
 
 def sliding_taps(axis: WindowAxis, window: Any) -> tuple[Any, Any]:
+    """Return what `taps_on_input` does, for windows that are not adaptive."""
     first = window * axis.stride - axis.before
     stop = np.minimum(first + axis.kernel * axis.dilation, axis.length)
     if axis.dilation == 1:
@@ -29,7 +30,7 @@ def sliding_taps(axis: WindowAxis, window: Any) -> tuple[Any, Any]:
 
 
 def windows_over(axis: WindowAxis, cell: Any) -> tuple[Any, Any]:
-    """The first window whose extent covers an input cell, and how many do."""
+    """Return the first window whose extent covers an input cell, and how many do."""
     if axis.kernel == 0:
         first = cell * axis.outputs // axis.length
         return first, ((cell + 1) * axis.outputs + axis.length - 1) // axis.length - first
@@ -39,23 +40,24 @@ def windows_over(axis: WindowAxis, cell: Any) -> tuple[Any, Any]:
 
 
 def divisors(axis: WindowAxis, count_padding: bool, window: Any) -> Any:
-    """What a window's sum along this axis is divided by."""
+    """Return this axis's factor of the number that a window's sum is divided by."""
     if count_padding and axis.kernel:
         axis = axis._replace(length=axis.length + axis.before + axis.after, before=0)
     return taps_on_input(axis, window)[1]
 
 
 def is_whole(axis: WindowAxis) -> bool:
-    """Whether there is one window, which is the axis itself."""
+    """Say whether one window covers exactly the whole axis."""
     return (axis.kernel, axis.before, axis.after) == (axis.length, 0, 0) and axis.dilation == 1
 
 
 def most_taps(axis: WindowAxis) -> int:
+    """Return a bound on the input cells in one window."""
     return min(axis.kernel or axis.length // axis.outputs + 2, axis.length)
 
 
 def most_overlap(axis: WindowAxis) -> int:
-    """A bound on the windows that share one cell."""
+    """Return a bound on the windows that share one cell."""
     if axis.kernel == 0:
         return axis.outputs // axis.length + 2
     return min(axis.kernel if axis.dilation > 1 else -(-axis.kernel // axis.stride), axis.outputs)

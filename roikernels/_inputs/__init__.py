@@ -1,1 +1,1 @@
-"""The one door for arrays, boxes and options: nothing behind it validates."""
+"""This folder reads and checks arrays, boxes and options, so that no back end has to."""

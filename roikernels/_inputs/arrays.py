@@ -1,4 +1,4 @@
-"""Arrays of any framework, as NumPy arrays or views of GPU memory."""
+"""These functions read any framework's array as a NumPy array or a view of GPU memory."""
 
 import sys
 from collections.abc import Callable
@@ -26,6 +26,7 @@ def is_foreign(kind: Any) -> bool:
 
 @cache
 def _reader(kind: Any) -> Callable[[Any, str], Array]:
+    """Return the function that reads arrays of one Python type."""
     if issubclass(kind, (DeviceArray, HostStandIn)):
         return lambda value, name: value
     if issubclass(kind, np.ndarray):
@@ -90,7 +91,7 @@ def read_array(value: Any, name: str) -> Array:
         value = _listed_array(value, name)
     elif _reader(kind) is _refuse and hasattr(value, "__array__"):
         value = np.asarray(value)
-        if value.dtype == object:  # a frame's nullable columns
+        if value.dtype == object:  # A data frame's nullable columns arrive as objects.
             value = np.array(value.tolist())
     kind = type(value)
     array = _reader(kind)(value, name)
@@ -126,5 +127,5 @@ def _place(runtime: Runtime | None) -> str:
 
 
 def native(array: Array) -> Any:
-    """What the caller gets for an array that we allocated."""
+    """Return an array that we allocated as the caller's framework knows it."""
     return array.owner if isinstance(array, DeviceArray) else array

@@ -1,4 +1,4 @@
-"""Errors and warnings about the values of boxes in host memory."""
+"""These checks give errors and warnings about the values of boxes in host memory."""
 
 import sys
 import warnings
@@ -15,7 +15,7 @@ _SMALL = bytes(range(128))
 
 
 class BoxWarning(UserWarning):
-    """Boxes that can be pooled but are probably a mistake.
+    """This warns of boxes that can be used but are probably a mistake.
 
     Only boxes in host memory are inspected: those on a GPU are never read back.
 
@@ -33,7 +33,7 @@ class BoxWarning(UserWarning):
 
 
 def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
-    """Convert to int64 values that must be whole and in range(stop)."""
+    """Return `values` as int64, after checking that they are whole and in range(stop)."""
     check_whole(values, name, what, stop)
     return values.astype(np.int64)
 
@@ -53,14 +53,15 @@ def check_whole(values: HostArray, name: str, what: str, stop: int) -> None:
 
 
 def _are_small_indices(values: HostArray, stop: int) -> bool:
-    """A quick test, without NumPy's slow-starting ufuncs. It fails -0.0, and all above 127."""
+    """Test for whole numbers in range(stop) quickly. It also rejects -0.0 and all above 127."""
     small = values.astype(np.int8)
     are_below = not small.tobytes().translate(None, _SMALL[:stop])
     return are_below and small.astype(values.dtype).tobytes() == values.tobytes()
 
 
 def box_counts(values: HostArray, total: int) -> HostArray:
-    counts = values.tolist()  # so few that Python is quicker than NumPy
+    """Check `boxes_per_image` against the number of boxes, and return it as int64."""
+    counts = values.tolist()  # They are so few that Python is quicker than NumPy.
     if sum(counts) != total:
         raise ValueError(
             f"boxes_per_image must sum to the number of boxes, {total}, got {shown(counts)}, "
@@ -78,7 +79,7 @@ def scaled_in_range(
     """Scale the boxes, by one factor or by a column of them, and refuse any that are unusable."""
     scaled: HostArray = coordinates * scale
     if kind.lengths < kind.numbers:
-        scaled[:, kind.lengths :] = coordinates[:, kind.lengths :] * 0  # any finite angle will do
+        scaled[:, kind.lengths :] = coordinates[:, kind.lengths :] * 0  # Any finite angle will do.
     good = np.abs(scaled) <= limits.COORDINATE
     if not good.all():
         row = int(good.all(axis=1).argmin())
@@ -94,13 +95,13 @@ def look_right(
     shapes: tuple[Shape, ...],
     quiet: bool,
 ) -> bool:
-    """A quick test, passed only by boxes that give no error or warning on any level.
+    """Return True if a quick test shows that the boxes need no error or warning on any level.
 
     `rows` are dense, and may start with an image column.
     """
     numbers = rows.ravel()
     # The root of the sum of squares bounds every number, and is one call that finds any NaN too.
-    bound = float(numbers.dot(numbers)) ** 0.5 + 1  # tiny squares underflow
+    bound = float(numbers.dot(numbers)) ** 0.5 + 1  # Tiny squares underflow to 0.
     if not bound * max(scales) < limits.COORDINATE / 2:
         return False
     if quiet or not len(rows):
@@ -130,6 +131,7 @@ def warn_of_slips(
     shapes: tuple[Shape, ...],
     level: HostArray | None,
 ) -> None:
+    """Warn of boxes that look like another format, and of boxes that all miss the map."""
     rows = kind.are_odd(coordinates).nonzero()[0]
     if len(rows):
         _warn(
@@ -148,7 +150,7 @@ def warn_of_slips(
 
 def _warn(message: str) -> None:
     """Warn at the caller's own line, however deep the call."""
-    if recording.get():  # the call that is traced has been made already
+    if recording.get():  # A traced call has already run once, and warned then.
         return
     frame, depth = sys._getframe(), 1
     libraries = ("roikernels.", "torch.", "numpy.")

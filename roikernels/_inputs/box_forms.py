@@ -1,4 +1,4 @@
-"""The five forms in which boxes arrive, told apart by their shapes alone."""
+"""Boxes arrive in five forms, which their shapes alone tell apart."""
 
 from typing import Any, NamedTuple
 
@@ -10,19 +10,19 @@ from roikernels._inputs import limits
 from roikernels._inputs.arrays import check_device, read_array
 
 
-class Regions(NamedTuple):
-    """The arguments that say where to pool, as the caller passed them."""
+class BoxArguments(NamedTuple):
+    """These are the arguments that say where to pool, as the caller passed them."""
 
     boxes: Any
     image_index: Any
     boxes_per_image: Any
     offsets: Any = None
     levels: Any = None
-    quiet: bool = False  # gives no BoxWarning
+    quiet: bool = False  # If set, no BoxWarning is given.
 
 
 class BoxForm(NamedTuple):
-    """The caller's arrays. Each part is (k, numbers), (k, 1 + numbers) or (k, 4, 2)."""
+    """These are the caller's arrays. Each part is (k, numbers), (k, 1 + numbers) or (k, 4, 2)."""
 
     parts: list[Array]
     total: int
@@ -33,7 +33,10 @@ class BoxForm(NamedTuple):
     levels: Array | None
 
 
-def read_form(regions: Regions, kind: BoxKind, images: int, runtime: Runtime | None) -> BoxForm:
+def read_form(
+    regions: BoxArguments, kind: BoxKind, images: int, runtime: Runtime | None
+) -> BoxForm:
+    """Find the form of the boxes and check their shapes, without looking at any value."""
     boxes, image_index, boxes_per_image, _, levels, _ = regions
     is_per_image, name = False, kind.name
     if isinstance(boxes, (list, tuple)) and boxes:
@@ -80,6 +83,7 @@ def read_form(regions: Regions, kind: BoxKind, images: int, runtime: Runtime | N
 
 
 def is_set_of_boxes(item: Any, kind: BoxKind) -> bool:
+    """Say whether a list's item is one image's boxes, and not a single box."""
     if np.isscalar(item):
         return False
     shape = read_array(item, f"{kind.name}[0]").shape
@@ -87,7 +91,7 @@ def is_set_of_boxes(item: Any, kind: BoxKind) -> bool:
 
 
 def _join_rows(rows: list[Any] | tuple[Any, ...], name: str) -> list[Any]:
-    """A list of single boxes as one array, or as one-row arrays if they are on the GPU."""
+    """Return a list of single boxes as one part, or as one part each if they are on the GPU."""
     if isinstance(rows[0], list | tuple) or np.isscalar(rows[0]):
         return [rows]
     read = [read_array(row, f"{name}[{i}]") for i, row in enumerate(rows)]
@@ -139,7 +143,7 @@ def _as_matrices(part: Array, name: str) -> Array:
 
 
 def matrices_alike(form: BoxForm) -> tuple[BoxForm, int]:
-    """The form with its empty sets shaped as the others, and how many rows a matrix has."""
+    """Give empty sets the shape of the others, and also return how many rows a matrix has."""
     counts = {part.shape[1] for part in form.parts if part.shape[0]}
     if len(counts) > 1:
         raise ValueError("matrices must be all (2, 3) or all (3, 3), got some of each")
@@ -166,7 +170,7 @@ def _read_beside(value: Any, name: str, kind: BoxKind, runtime: Runtime | None) 
 
 
 def gradient_in_form(gradient: Any, form: BoxForm) -> Any:
-    """Split the gradient of all boxes as they were passed."""
+    """Split the gradient of all boxes into the parts in which they were passed."""
     if not form.is_per_image:
         return gradient
     pieces, start = [], 0

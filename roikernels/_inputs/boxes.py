@@ -1,4 +1,4 @@
-"""From the caller's form of the boxes to the one that a back end takes."""
+"""These functions turn the caller's form of the boxes into the one that a back end takes."""
 
 from math import prod
 from typing import Any
@@ -32,7 +32,7 @@ def read_boxes(
     runtime: Runtime | None,
     quiet: bool,
 ) -> HostBoxes | DeviceBoxes:
-    """Check whatever is in host memory. If the features are on a GPU, it joins them there."""
+    """Check whatever is in host memory, and upload it if the features are on a GPU."""
     if runtime is None:
         return _for_cpu(form, geometry, shapes, real, quiet)
     images = shapes[0][0]
@@ -87,7 +87,7 @@ def _inspect(
     shapes: tuple[Shape, ...],
     quiet: bool,
 ) -> HostArray | None:
-    """Refuse unusable boxes and warn of odd ones. Returns their levels, if there are several."""
+    """Refuse unusable boxes and warn of odd ones. Return their levels, if there are several."""
     kind, scales = geometry.boxes, np.array(geometry.scales, coordinates.dtype)
     if level is None and len(shapes) > 1:
         level = choose_levels(coordinates, scales, geometry.least_coarse_side())
@@ -99,7 +99,7 @@ def _inspect(
 
 
 def _images(form: BoxForm, images: int, name: str) -> HostArray:
-    """Each box's image, when all is in host memory."""
+    """Return each box's image, when all the arrays are in host memory."""
     given: Any = form
     if form.image_index is not None:
         return box_checks.whole_numbers(given.image_index, "image_index", "the image", images)
@@ -113,7 +113,7 @@ def _images(form: BoxForm, images: int, name: str) -> HostArray:
 
 
 def joined_rows(parts: list[HostArray], real: DType, copy: bool = True) -> HostArray:
-    """All boxes, dense and with any image column."""
+    """Return all boxes as one dense array, with any image column."""
     if len(parts) == 1:
         rows = parts[0].astype(real, "C", copy=copy)
     else:
@@ -137,6 +137,7 @@ def _checked_rows(
     real: DType,
     quiet: bool,
 ) -> HostArray:
+    """Join and check host boxes that are bound for a GPU."""
     kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
     if has_image_column:
         box_checks.check_whole(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
@@ -150,6 +151,7 @@ def _checked_rows(
 @opaque(Stage.CHECKED)
 @quietly
 def _checked_part(part: HostArray, number: int, geometry: RoiGeometry, real: DType) -> HostArray:
+    """Check one image's host boxes, when other images have theirs on the GPU."""
     _check_range(joined_rows([part], real), geometry, f"{geometry.boxes.name}[{number}]")
     return part.astype(np.float64, order="C")
 
@@ -161,9 +163,9 @@ def _check_range(rows: HostArray, geometry: RoiGeometry, name: str) -> None:
 
 
 def _pieces(rows: DeviceArray, parts: list[Any]) -> list[DeviceArray]:
-    """The views of the joined rows that hold each part."""
+    """Return a view of the joined rows for each part."""
     pieces, pointer, step = [], rows.pointer, rows.dtype.itemsize
-    # From the parts' own shapes, so that a compiled call has no guard left once it has warned.
+    # The parts' own shapes give this, so a replay has nothing to test after it has warned.
     columns = prod(parts[0].shape[1:])
     for part in parts:
         shape, strides = (part.shape[0], columns), (columns * step, step)

@@ -1,4 +1,4 @@
-"""Arrays of other frameworks, read without a copy."""
+"""Other frameworks' arrays are read through DLPack, without a copy."""
 
 import ctypes
 import sys
@@ -12,8 +12,8 @@ import numpy as np
 from roikernels._core.device import Array, DType
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
-_UNSIGNED, _BFLOAT = 1, 4  # DLPack's type codes
-# Where each kind of capsule keeps its type code, which the width in bits follows.
+_UNSIGNED, _BFLOAT = 1, 4  # These are DLPack's type codes.
+# Each kind of capsule keeps its type code at this offset, followed by the width in bits.
 _TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -23,8 +23,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-Imports = dict[int, Array]  # by the `id` of an argument
-# What the call under way has read already. An adapter that holds one capsule can export only once.
+Imports = dict[int, Array]  # The keys are the `id` of each argument.
+# This holds what the current call has read, since some objects can export themselves only once.
 imported: ContextVar[Imports | None] = ContextVar("imported", default=None)
 
 
@@ -39,7 +39,7 @@ def bfloat16() -> DType:
 
 
 class _Exporter:
-    """Passes an array on, with bfloat16 labelled uint16: NumPy refuses it before version 2.5."""
+    """This passes an array on with bfloat16 labelled uint16, since NumPy before 2.5 refuses it."""
 
     def __init__(self, array: Any, device: tuple[int, int]) -> None:
         self.array, self.device, self.is_bfloat16 = array, device, False
@@ -59,7 +59,7 @@ class _Exporter:
 
 
 def _exportable(value: Any, device: int) -> Any:
-    """PyTorch exports only from its current GPU, which can differ from the one that CuPy sets."""
+    """Return a context in which `value` can export. PyTorch needs its GPU to be the current one."""
     torch = sys.modules.get("torch")
     return torch.cuda.device(device) if torch and isinstance(value, torch.Tensor) else nullcontext()
 
@@ -69,6 +69,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def read_foreign(value: Any, name: str) -> Array:
+    """Read a DLPack array in place, on the CPU or on a CUDA device."""
     if id(value) in (imports := imported.get() or {}):
         return imports[id(value)]
     if getattr(value, "requires_grad", False):

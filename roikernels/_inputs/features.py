@@ -1,4 +1,4 @@
-"""Feature maps, and the shapes that stand in for them in a backward call.
+"""These functions read feature maps, or the shapes that stand for them in a backward call.
 
 What is returned here has the axes (N, C, *spatial), whatever `channel_axis` was.
 """
@@ -13,26 +13,27 @@ from roikernels._inputs import arrays, limits, options
 MAP_RANKS, WINDOW_RANKS = (4,), (3, 4, 5)
 
 
-class Outline(NamedTuple):
-    """Features without their values."""
+class FeatureSpec(NamedTuple):
+    """This stands for features whose values a call does not need."""
 
     shape: Shape
     dtype: DType
     channels_last: bool
 
 
-Features = Array | Outline
+Features = Array | FeatureSpec
 
 
 def order_of(features: Features) -> bool:
-    """Whether the channels are innermost in memory."""
-    if isinstance(features, Outline):
+    """Say whether the channels are innermost in memory."""
+    if isinstance(features, FeatureSpec):
         return features.channels_last
     return has_channels_last(features.shape, features.strides)
 
 
 def values_of(features: Features, purpose: str) -> Array:
-    if isinstance(features, Outline):
+    """Return the features, or raise if only their shape was given."""
+    if isinstance(features, FeatureSpec):
         raise TypeError(f"x must be an array, not its shape: {purpose} needs its values")
     return features
 
@@ -64,6 +65,7 @@ def _check_shape(shape: Shape, name: str, channel_axis: int, ranks: Shape) -> No
 
 
 def read_features(value: Any, name: str, channel_axis: int, ranks: Shape) -> Array:
+    """Read an array with one of `ranks` axes, and move its channels to axis 1."""
     array = arrays.read_data(value, name)
     shape = array.shape
     if len(shape) not in ranks or 0 in shape or largest(*shape) > limits.COORDINATE:
@@ -77,14 +79,14 @@ def read_features_or_shape(
     """Read the `x` of a backward call. A shape takes its type and order from `gradient`."""
     if not isinstance(value, tuple):
         return read_features(value, name, channel_axis, ranks)
-    if isinstance(value, Outline):
+    if isinstance(value, FeatureSpec):
         return value
     check_rank(value, name, channel_axis, ranks)
     shape = tuple([options.extent(n, f"the shape of {name}") for n in value])
     _check_shape(shape, name, channel_axis, ranks)
     if channel_axis == -1:
         shape = (shape[0], shape[-1], *shape[1:-1])
-    return Outline(shape, gradient.dtype, shape[1] > 1 and order_of(gradient))
+    return FeatureSpec(shape, gradient.dtype, shape[1] > 1 and order_of(gradient))
 
 
 def check_result_shape(given: Array, name: str, shape: Shape, channel_axis: int) -> None:

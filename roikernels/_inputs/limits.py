@@ -1,13 +1,14 @@
-"""Sizes beyond which a call is a mistake, and is refused before any work."""
+"""A call beyond these sizes is a mistake, and is refused before any work."""
 
 RESULT_BYTES = 2**38
-OUTPUT_SIDE = 2**15  # bins per axis of an RoI operator
-COORDINATE = 2**24  # the last whole number up to which float32 tells pixels apart
+OUTPUT_SIDE = 2**15  # An RoI operator has at most this many bins along an axis.
+COORDINATE = 2**24  # Up to here float32 can tell pixels apart.
 SAMPLES = 1024
-WINDOW = 2**20  # span, stride and padding, unless the axis itself is longer
+WINDOW = 2**20  # This bounds span, stride and padding, unless the axis itself is longer.
 BOXES = 2**30
-POINTS = 2**30  # that one head samples, and its pixels
+POINTS = 2**30  # This bounds the points that one head samples, and its pixels.
 LIST_DEPTH = 8
-ROW = 16  # more numbers than any box has
-LIST_OF_LONG_ROWS = 2**16  # numbers; a smaller one is read, to be refused for its shape
+ROW = 16  # No box has this many numbers.
+# A list with fewer numbers is read first, and then refused for its shape.
+LIST_OF_LONG_ROWS = 2**16
 RANGE = 2**24

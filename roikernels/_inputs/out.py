@@ -1,4 +1,4 @@
-"""The `out` argument."""
+"""The `out` argument must fit the result and overlap no input."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +14,7 @@ from roikernels._inputs import arrays
 def read_out(
     value: Any, shape: Shape, dtype: DType, runtime: Runtime | None, inputs: Iterable[Array | None]
 ) -> Array:
+    """Check `out` against the result's shape, type and device, and return it as an array."""
     if isinstance(value, np.ndarray) and value.dtype != dtype:
         raise TypeError(f"out must have type {dtype}, got {value.dtype}")
     out = arrays.read_data(value, "out")

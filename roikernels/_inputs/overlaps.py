@@ -1,4 +1,4 @@
-"""The arrays of overlaps and suppression. Whatever is in host memory has its values checked."""
+"""These functions read the arrays of overlaps and suppression, and check values on the host."""
 
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ def _read(value: Any, name: str) -> Array:
     if value is None or isinstance(value, (int, float)):
         raise TypeError(f"{name} must be an array or a list, got {value!r}")
     array = arrays.read_array(value, name)
-    if isinstance(array, np.ndarray) and not is_feature_type(array.dtype):  # a long double
+    if isinstance(array, np.ndarray) and not is_feature_type(array.dtype):  # This is a long double.
         return _cast(array, FLOAT64)
     return array
 
@@ -62,7 +62,7 @@ def _placed(array: Array, name: str, runtime: Runtime | None) -> Array:
 def placed_boxes(
     boxes: Array, name: str, real: DType, runtime: Runtime | None, lenient: bool
 ) -> tuple[Array, HostArray | None]:
-    """Boxes as an engine takes them. If `lenient`, also any rows that had to be made empty."""
+    """Return boxes as an engine takes them, and a mask of any rows that `lenient` made empty."""
     if isinstance(boxes, np.ndarray):
         given, flags = boxes, boxes.flags
         if boxes.dtype != real or not (flags.c_contiguous and flags.aligned):
@@ -77,6 +77,7 @@ def placed_boxes(
 
 
 def placed_scores(scores: Array, runtime: Runtime | None, lenient: bool) -> Array:
+    """Return scores on the call's device. If `lenient`, a NaN becomes the highest score."""
     if isinstance(scores, np.ndarray) and np.count_nonzero(bad := scores != scores):
         if not lenient:
             _refuse("scores", ~bad, "a number", scores)
@@ -85,7 +86,7 @@ def placed_scores(scores: Array, runtime: Runtime | None, lenient: bool) -> Arra
 
 
 def placed_groups(groups: Array, runtime: Runtime | None, lenient: bool) -> Array:
-    """Floating types count, since classes often come as a column beside the boxes."""
+    """Return groups on the call's device. Whole floats count, as classes often come so."""
     if isinstance(groups, np.ndarray) and groups.dtype.kind not in "biu":
         groups = _cast(groups, FLOAT64)
         good = np.isfinite(groups) & (groups == np.floor(groups))

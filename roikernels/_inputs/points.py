@@ -1,4 +1,4 @@
-"""The arguments of deformable attention."""
+"""These functions check the arguments of deformable attention."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _check_table(shape: Shape) -> None:
 
 
 def read_shapes(value: Any) -> tuple[Size, ...] | DeviceArray:
-    """Pairs of integers, which are not yet known to fit the value, or an array on a GPU."""
+    """Return the levels' shapes as pairs of integers, or as an array if they are on a GPU."""
     if type(value) in _PAIRS and len(value) <= MOST_LEVELS:
         if all(type(row) in _PAIRS and len(row) == 2 for row in value):
             value = tuple(map(tuple, value))
@@ -47,7 +47,7 @@ def _check_sizes(shapes: tuple[Size, ...], pixels: int) -> None:
 
 
 def count_levels(shapes: Any, pixels: int, runtime: Runtime | None) -> int:
-    """Check what `read_shapes` gave, as far as that is possible without reading a GPU's memory."""
+    """Check the levels' shapes, unless they are on a GPU, and return how many there are."""
     if isinstance(shapes, DeviceArray):
         arrays.check_device(shapes, "shapes", runtime, "value")
         return shapes.shape[0]

@@ -1,4 +1,4 @@
-"""From kernel, stride and padding to the windows along each axis."""
+"""These classes turn kernel, stride and padding into the windows along each axis."""
 
 import math
 from dataclasses import dataclass
@@ -10,22 +10,22 @@ from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._inputs import limits, options
 
-_MOST = 2**62  # so that every option fits 64 bits
+_MOST = 2**62  # Every option must fit 64 bits.
 
 
 @dataclass(frozen=True, slots=True)
 class Sliding:
-    """The options of sliding windows, one per axis. They hold for an input of any size."""
+    """This holds the options of sliding windows, one per axis, for an input of any size."""
 
     kernel_size: Shape
     stride: Shape
     before: Shape
     after: Shape
-    same: bool  # pads as TensorFlow's "SAME", whatever `before` and `after` say
+    same: bool  # If set, pad as TensorFlow's "SAME" does, whatever `before` and `after` say.
     dilation: Shape
     ceil_mode: bool
     count_include_pad: bool
-    divisor_override: int = 0  # 0 is none
+    divisor_override: int = 0  # 0 means that there is none.
 
     boxes: ClassVar[None] = None
 
@@ -67,7 +67,7 @@ class Sliding:
 
 @dataclass(frozen=True, slots=True)
 class Adaptive:
-    """The options of windows that give a stated number of outputs."""
+    """This holds the options of windows that give a stated number of outputs."""
 
     output_size: Shape
 
@@ -91,7 +91,7 @@ def describe_sliding(
     count_include_pad: Any = False,
     divisor_override: Any = None,
 ) -> Sliding:
-    """The options, checked as far as the rank alone allows."""
+    """Check the options as far as the number of spatial axes alone allows."""
     kernels = options.per_axis(kernel_size, "kernel_size", rank, 1, _MOST)
     strides = kernels if stride is None else options.per_axis(stride, "stride", rank, 1, _MOST)
     dilations = options.per_axis(dilation, "dilation", rank, 1, _MOST)
@@ -129,8 +129,8 @@ def _read_divisor(value: Any) -> int:
 
 
 def _read_padding(padding: Any, rank: int) -> tuple[Shape, Shape]:
-    """The padding before each axis, and after it."""
-    if not options.is_sequence(padding := options.plain(padding, "padding")):
+    """Return the padding before each axis, and that after it."""
+    if not options.is_sequence(padding := options.unwrapped(padding, "padding")):
         both = options.per_axis(padding, "padding", rank, 0, _MOST)
         return both, both
     if len(padding) == 1 and not options.is_sequence(padding[0]):
@@ -153,6 +153,6 @@ def _read_pair(item: Any) -> Shape:
 
 
 def _steps_over(n: int, outputs: int, stride: int, before: int, dilation: int) -> bool:
-    """Whether a window that starts in the padding has no tap on the `n` cells."""
+    """Say whether a window that starts in the padding has no tap on the `n` cells."""
     starts = np.arange(-before, min(0, outputs * stride - before), stride)
     return bool((starts % dilation >= n).any())

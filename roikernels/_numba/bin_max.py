@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import HostArray
 from roikernels._core.types import INT64
-from roikernels._geometry.batches import Batch
 from roikernels._numba.boxes.gathering import Gathering, visit_box
 from roikernels._numba.boxes.slabs import Crop, Slab, offset_of, put, row_of, summarise
 from roikernels._numba.boxes.taps import BoxTaps, taps_of
-from roikernels._numba.jit import implements, inline, kernel, plain
+from roikernels._numba.jit import as_int64, implements, inline, kernel
 from roikernels._numba.simd.maxima import beats, greater
 from roikernels._numba.simd.memory import (
     assign,
@@ -39,17 +39,21 @@ from roikernels._numba.simd.vectors import (
 )
 from roikernels._numba.threads import run_shared
 
-_CHANNELS_PER_ITEM = 16  # a cache line of float32, so that threads share few
+_CHANNELS_PER_ITEM = 16  # This is a cache line of float32, so that threads share few lines.
 _BINS = (0,) * 8
-_LEAST_BINS = 2  # that repay taking all those lanes
+_LEAST_BINS = 2  # Fewer bins do not repay a vector of them.
 _LEFTS, _WIDTHS, _SOURCES, _TARGETS, _CELLS, _SCRATCH = range(0, 6 * len(_BINS), len(_BINS))
 
 
 class Maxima(NamedTuple):
+    """This job writes each bin's maximum."""
+
     taps: BoxTaps
 
 
 class Argmax(NamedTuple):
+    """This job writes the position of each bin's maximum."""
+
     taps: BoxTaps
     image: HostArray
     height: int
@@ -57,16 +61,16 @@ class Argmax(NamedTuple):
 
 
 class ArgmaxOfFew(NamedTuple):
-    """With too few channels to fill the lanes, those hold a row of bins of every channel."""
+    """This is `Argmax` for too few channels to fill the lanes, which hold a row of bins instead."""
 
     job: Argmax
 
 
 @inline
 def _pixels_of(taps: BoxTaps, k: int, number: int) -> tuple[int, int]:
-    """A bin's first pixel along an axis, and how many it has."""
+    """Return a bin's first pixel along an axis, and how many it has."""
     first, stop = taps_of(taps, k, number)
-    return plain(get(taps.pixel, first) if first < stop else 0), stop - first
+    return as_int64(get(taps.pixel, first) if first < stop else 0), stop - first
 
 
 @implements(visit_box, Maxima)
@@ -106,7 +110,7 @@ def _argmax(
                     cell = image + y * job.width + left
                     if y == top:
                         best, pixel = fetch(slab.data, at, slab.lane, zero), cast(cell, pixel)
-                    for x in range(plain(y == top), columns):
+                    for x in range(as_int64(y == top), columns):
                         value = fetch(slab.data, at + x * slab.pixel, slab.lane, zero)
                         wins = beats(value, best)
                         best, pixel = where(wins, value, best), where(wins, cell + x, pixel)
@@ -117,7 +121,7 @@ def _argmax(
 def _argmax_of_few(
     few: ArgmaxOfFew, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, scratch: HostArray
 ) -> None:
-    """A narrower bin reads its last column again, which cannot win twice."""
+    """Search eight bins at once. A narrower one rereads its last column, which cannot win twice."""
     taps, lanes, wide = few.job.taps, len(_BINS), zeros(_BINS)
     image = get(few.job.image, k) * few.job.height * few.job.width
     like, narrow = lane_numbers(wide, zero), lane_numbers(wide, np.int32)
@@ -200,7 +204,8 @@ def _scatter(
                     if channels_last:
                         to = pixel * channels + channel
                     else:
-                        if not 0 <= pixel - image * plane < plane:  # divide once a box at most
+                        # This divides at most once for each box.
+                        if not 0 <= pixel - image * plane < plane:
                             image = pixel // plane
                         to = pixel + (image * (channels - 1) + channel) * plane
                     assign(grad_x, to, get(grad_x, to) + scalar(grad, at))

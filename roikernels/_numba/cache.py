@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, one file for each kernel and signature.
+"""Compiled kernels are kept on disk, in one file for each kernel and signature.
 
 Numba's own cache misses edits to a helper in another file, and has an index that two processes can
 leave naming each other's code. Here a file's name says what it holds, and it opens with a digest of
@@ -42,7 +42,7 @@ def track(function: F) -> F:
 
 
 def _ingredients(module: str, seen: set[str]) -> Iterator[bytes]:
-    """A module's source and constants, and those of the compiled code that it has imported."""
+    """Yield a module's source and constants, and those of the compiled code that it imports."""
     if module in seen or module.startswith((f"{_PACKAGE}.simd", f"{_PACKAGE}.jit")):
         return
     seen.add(module)
@@ -66,13 +66,13 @@ def _named_tuples(kinds: Any) -> Iterator[Any]:
 
 
 class KernelCache(caching.NullCache):  # type: ignore[misc]
-    """Stands in for a dispatcher's cache, in the folder that Numba would choose."""
+    """This replaces a dispatcher's cache, in the folder that Numba would choose."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._format = function, caching.CompileResultCacheImpl(function)
 
     def _entry(self, signature: Any, codegen: Any) -> tuple[Path, bytes]:
-        """The file of one signature, and a digest of all that is compiled into it."""
+        """Return the file of one signature, and a digest of all that is compiled into it."""
         function, tuples = self._function, list(_named_tuples(signature))
         versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
         key = function.__module__, signature, codegen.magic_tuple(), versions
@@ -104,7 +104,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         path, sources = self._entry(signature, result.codegen)
         contents = serialize.dumps(self._format.reduce(result))
         draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-        with suppress(OSError):  # a full disk costs only the next process's time
+        with suppress(OSError):  # A full disk costs only the next process's time.
             try:
                 self._format.locator.ensure_cache_path()
                 draft.write_bytes(sha256(sources + contents).digest() + contents)

@@ -1,4 +1,4 @@
-"""target[n, j, i] = source[n, i, j], between the memory orders; or a cast to or from float32.
+"""These kernels transpose between the two memory orders, or cast to and from float32.
 
 The arrays are (N, C, pixels) and (N, pixels, C). A thread owns a tile of one image's matrix, or
 for a cast a run of elements.
@@ -12,7 +12,7 @@ import numpy as np
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.layout import channels_to_back, dense_strides, is_dense
 from roikernels._core.types import FLOAT32
-from roikernels._numba.jit import kernel, plain, routine
+from roikernels._numba.jit import as_int64, kernel, routine
 from roikernels._numba.simd.memory import (
     BLOCK,
     copy_element,
@@ -25,10 +25,10 @@ from roikernels._numba.simd.memory import (
 from roikernels._numba.simd.vectors import Lanes, lanes_of, zeros
 from roikernels._numba.threads import run_shared
 
-_TILE = 128  # rows and columns of one work item: two such tiles fit the L2 cache
-_SMALL = 2**15  # elements that NumPy copies in less time than it takes to load a kernel
+_TILE = 128  # A work item has this many rows and columns. Two such tiles fit the L2 cache.
+_SMALL = 2**15  # NumPy copies this many elements in less time than a kernel takes to load.
 _CAST = 1024
-AHEAD = 64  # elements of a long row that cover the wait for memory
+AHEAD = 64  # Prefetching this many elements ahead covers the wait for memory.
 
 
 @routine
@@ -43,16 +43,16 @@ def transpose(
     columns: int,
     ahead: int,
 ) -> None:
-    """target[to + column * to_step + row] = source[at + row * step + column].
+    """Set target[to + column * to_step + row] = source[at + row * step + column].
 
-    What lies `ahead` of each source element is wanted soon, unless that is 0.
+    Unless `ahead` is 0, prefetch the source that many elements ahead.
     """
     if rows < BLOCK or columns < BLOCK:
         for row in range(rows):
             for column in range(columns):
                 copy_element(source, at + row * step + column, target, to + column * to_step + row)
         return
-    # Along the longer side, so that few streams are open. The last blocks overlap their neighbours.
+    # Go along the longer side, to keep few streams open. The last blocks overlap others.
     is_wide = columns >= rows
     across, along = (rows, columns) if is_wide else (columns, rows)
     for outer in range(0, across, BLOCK):
@@ -76,7 +76,7 @@ def _transpose_matrices(
         row, column = item // across % down * _TILE, item % across * _TILE
         at, to = matrix + row * columns + column, matrix + column * rows + row
         height, width = min(rows - row, _TILE), min(columns - column, _TILE)
-        transpose(source, at, columns, target, to, rows, height, width, plain(AHEAD))
+        transpose(source, at, columns, target, to, rows, height, width, as_int64(AHEAD))
 
 
 @kernel
@@ -91,6 +91,7 @@ def _is_dense(array: HostArray, channels_last: bool) -> bool:
 
 
 def copy(source: HostArray, target: HostArray) -> None:
+    """Copy and cast from any strides and type to a dense array."""
     for last in (False, True) if source.size > _SMALL and source.ndim > 2 else ():
         if not _is_dense(source, last):
             continue
@@ -108,7 +109,7 @@ def copy(source: HostArray, target: HostArray) -> None:
 
 
 def _copy_by_numpy(source: HostArray, target: HostArray) -> None:
-    """NumPy is slow over a short innermost axis, so a pixel of a few channels moves as one item."""
+    """Copy with NumPy, a whole pixel at a time if it has few channels, which is faster."""
     is_alike = source.ndim > 2 and source.dtype == target.dtype and 1 < source.shape[1] < BLOCK
     if is_alike and source.strides[1] == target.strides[1] == source.itemsize:
         axes, pixel = channels_to_back(source.ndim), f"V{source.shape[1] * source.itemsize}"
@@ -121,7 +122,7 @@ def empty_in_order(shape: Shape, dtype: DType, channels_last: bool) -> HostArray
 
 
 def in_order(source: HostArray, channels_last: bool) -> HostArray:
-    """A dense array in the given memory order, copied if need be."""
+    """Return a dense array in the given memory order, copied if need be."""
     if _is_dense(source, channels_last):
         return source
     target = empty_in_order(source.shape, source.dtype, channels_last)

@@ -20,6 +20,7 @@ from roikernels._numba.boxes.slabs import Maps, maps_of
 from roikernels._numba.copying import in_order, written_in_order
 from roikernels._numba.jit import implements, inline, kernel
 from roikernels._numba.simd.memory import (
+    clear,
     fetch,
     flat,
     gather,
@@ -28,7 +29,6 @@ from roikernels._numba.simd.memory import (
     scatter_add,
     store,
 )
-from roikernels._numba.simd.runs import clear
 from roikernels._numba.simd.vectors import (
     Lanes,
     Vector,
@@ -49,11 +49,12 @@ from roikernels._numba.threads import run_shared
 
 _LANES = 8
 _WANTED_ITEMS = 32
-_KEPT, _ABOVE, _SAMPLE = _LANES, 2 * _LANES, 3 * _LANES  # in the table of samples
+# These are offsets in the table of samples.
+_KEPT, _ABOVE, _SAMPLE = _LANES, 2 * _LANES, 3 * _LANES
 
 
 class DeformPlan(NamedTuple):
-    """An item is a run of boxes, a class, and `block` of its channels."""
+    """A work item is a run of boxes, a class, and `block` of its channels."""
 
     order: HostArray
     runs: HostArray
@@ -69,32 +70,32 @@ class DeformPlan(NamedTuple):
     margin: float
     are_runs: bool
     block: int
-    clears: bool  # run n is all the boxes of image n, whose planes are to be zeroed first
+    clears: bool  # If set, run n is all the boxes of image n, whose planes must be zeroed first.
     # Each is (True,) or (), since a length is a constant of the compiled kernel.
     aligned: tuple[bool, ...]
     derivatives: tuple[bool, ...]
 
 
 class Tables(NamedTuple):
-    """The taps of one vector of bins: (axis, tap, lane), flat."""
+    """These flat (axis, tap, lane) tables hold the taps of one vector of bins."""
 
     addresses: HostArray
-    weights: HostArray  # already divided by the number of samples
-    derivatives: HostArray  # of the weights, as all samples move
-    # (sample, 3, lane): the clamped position, 1 if it is kept, and for derivatives the pixel that
-    # gains as it moves right, which is the one that loses if it has none.
+    weights: HostArray  # These are already divided by the number of samples.
+    derivatives: HostArray  # These say how the weights change as all samples move.
+    # This is (sample, 3, lane). It holds the clamped position, 1 if the sample is kept, and the
+    # pixel that gains weight as it moves right. Without a derivative that is the pixel that loses.
     samples: HostArray
 
 
 class BinVector(NamedTuple):
-    """One vector of bins of one channel."""
+    """This locates one vector of bins of one channel."""
 
-    planes: Vector  # where each one's plane starts
-    at: int  # the first one's address in the crops
-    left: int  # bins of the channel from the first one on
+    planes: Vector  # Each bin's plane starts here.
+    at: int  # This is the first bin's address in the crops.
+    left: int  # The channel has this many bins from the first one on.
     rows: range
     columns: range
-    slots: Vector  # each one's x offset, flat
+    slots: Vector  # This is the flat index of each bin's x offset.
     box: int
 
 
@@ -114,6 +115,7 @@ class Differentiating(NamedTuple):
 def _visit(
     action: Any, plan: DeformPlan, x: HostArray, tables: Tables, bins: BinVector, zero: Vector
 ) -> None:
+    """Do one direction's work on a vector of bins."""
     raise NotImplementedError
 
 
@@ -131,9 +133,9 @@ def _record(table: HostArray, at: int, position: Vector, side: int, margin: floa
 def _place(
     plan: DeformPlan, own: int, number: Vector, offset: Vector, side: int, table: HostArray
 ) -> Vector:
-    """Fill the table with one axis's samples, and return how many each bin's mean is of.
+    """Fill the table with one axis's samples, and return how many each bin averages.
 
-    `own` is where the frames have that axis of the box.
+    `own` is the flat index, in `plan.frames`, of that axis of the box.
     """
     frames, tick, end = plan.frames, cast(0, offset), get(plan.frames.taken, own) * _SAMPLE
     start, size = cast(get(frames.start, own), tick), cast(get(frames.size, own), tick)
@@ -152,7 +154,7 @@ def _place(
         tick = at_least(floor((-1 - origin) / step) - CLIP_MARGIN, 0) + get(frames.skipped, own)
     for at in range(0, end, _SAMPLE):
         position = origin + where(tick < count, (tick + 0.5) * width / count, np.nan)
-        to = end - _SAMPLE - at if get(frames.step, own) < 0 else at  # so that positions rise
+        to = end - _SAMPLE - at if get(frames.step, own) < 0 else at  # Positions must rise.
         _record(table, to, position, side, plan.margin)
         if len(plan.derivatives):
             is_free = (position >= 0) & (position < side - 1)
@@ -171,7 +173,7 @@ def _merge(
     start, end = (own & 1) * (len(tables.weights) >> 1), samples * _SAMPLE
     first = floor(load(tables.samples, 0, zero))
     for tap in range(taps):
-        if taps < 2 * samples:  # pixels in a row, to which any sample may add
+        if taps < 2 * samples:  # The taps are consecutive pixels, to which any sample may add.
             pixel, weight, derivative = first + tap, zero, zero
             for at in range(0, end, _SAMPLE):
                 position = load(tables.samples, at, zero)
@@ -181,7 +183,7 @@ def _merge(
                     above = load(tables.samples, at + _ABOVE, zero)
                     derivative += where(above == pixel, is_kept, zero)
                     derivative = derivative - where(floor(position) == pixel, is_kept, zero)
-        else:  # two pixels for each sample
+        else:  # Each sample has two taps of its own.
             at = tap // 2 * _SAMPLE
             position = load(tables.samples, at, zero)
             is_kept = load(tables.samples, at + _KEPT, zero)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._core.device import HostArray
-from roikernels._numba.jit import inline, plain
+from roikernels._numba.jit import as_int64, inline
 from roikernels._numba.simd.memory import flat, get
 from roikernels._numba.simd.vectors import (
     Vector,
@@ -81,8 +81,8 @@ def clipped(
 ) -> tuple[int, int]:
     """Narrow range(first, stop) to about the `t` for which low <= origin + t * step <= high."""
     a, b = (low - 0.5 - origin) / (step or 1e-100), (high + 0.5 - origin) / (step or 1e-100)
-    first = plain(min(max(np.floor(min(a, b)), first), stop))
-    return first, plain(min(max(np.ceil(max(a, b)) + 1, first), stop))
+    first = as_int64(min(max(np.floor(min(a, b)), first), stop))
+    return first, as_int64(min(max(np.ceil(max(a, b)) + 1, first), stop))
 
 
 @inline

@@ -1,4 +1,4 @@
-"""How functions are compiled."""
+"""These decorators compile kernels and their helpers."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,8 +26,9 @@ loading.fork_locks += [global_compiler_lock, ffi.lib._lock]
 with global_compiler_lock:
     cpu_target.target_context.refresh()
 
-# Numba gives a literal a type of its own, and so each named tuple that holds one. This hides it.
-plain = cast(Callable[[Any], int], np.int64)
+# Numba compiles a function anew for each literal argument. Wrapping the literal in this avoids
+# that.
+as_int64 = cast(Callable[[Any], int], np.int64)
 
 
 def kernel(function: F) -> F:
@@ -49,7 +50,7 @@ def routine(function: F) -> F:
 
 
 def implements(generic: Callable[..., Any], kind: type) -> Callable[[F], F]:
-    """Make a function what `generic` does when its first argument is the named tuple `kind`.
+    """Make a function implement `generic` when its first argument is the named tuple `kind`.
 
     A kernel that took the function as an argument could not be cached. The cache finds the
     function by its tuple, so the two must be in one module.

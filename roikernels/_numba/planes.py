@@ -1,4 +1,4 @@
-"""Position-sensitive pooling: the separable engine, on one bin and its own channels at a time.
+"""Position-sensitive pooling runs the separable engine on one bin's channels at a time.
 
     out[k, c, i, j] = the weighted taps of x[image[k], (c * PH + i) * PW + j]
 
@@ -14,7 +14,8 @@ from roikernels._numba.copying import in_order, written_in_order
 from roikernels._numba.separable import TapBatches
 
 
-def _held(grad: HostArray) -> HostArray:
+def _by_channels(grad: HostArray) -> HostArray:
+    """Return the gradient with its channels innermost, if they are enough to fill a vector."""
     return in_order(grad, channels_last=True) if grad.shape[1] >= VECTOR_CHANNELS else grad
 
 
@@ -26,8 +27,8 @@ def forward(x: HostArray, batches: TapBatches, out: HostArray) -> None:
 
 
 def backward(grad: HostArray, batches: TapBatches, grad_x: HostArray, crowding: Crowding) -> None:
-    separable.backward(_held(grad), batches, grad_x, crowding)
+    separable.backward(_by_channels(grad), batches, grad_x, crowding)
 
 
 def box_gradient(grad: HostArray, x: HostArray, batches: TapBatches, out: HostArray) -> None:
-    separable.box_gradient(_held(grad), x, batches, out)
+    separable.box_gradient(_by_channels(grad), x, batches, out)

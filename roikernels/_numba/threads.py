@@ -1,4 +1,4 @@
-"""The thread pool of the Numba back end.
+"""The Numba back end runs on this thread pool.
 
 Numba's own `parallel=True` layers break under `fork` or under concurrent callers, and data
 loaders do both.
@@ -30,15 +30,15 @@ def thread_count() -> int:
 def _pool() -> Any:
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(MOST_THREADS, "roikernels")  # threads start as they are needed
+    return ThreadPoolExecutor(MOST_THREADS, "roikernels")  # Threads start only as they are needed.
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of the threads.
 
 
 def _close_pool() -> None:
-    """Drop or finish what is queued, since a task whose thread failed to start still is."""
+    """Drop or finish every queued task, since one whose thread failed to start is still queued."""
     if _pool.cache_info().currsize:
         pool = _pool()
         _pool.cache_clear()
@@ -50,6 +50,7 @@ def is_small(work: float) -> bool:
 
 
 def threads_for(work: float) -> int:
+    """Return how many threads that much work repays."""
     return 1 if is_small(work) else min(int(work / _LEAST_WORK_PER_THREAD), thread_count())
 
 
@@ -81,7 +82,7 @@ def _run_on(
     scratch: Callable[[], tuple[Any, ...]],
 ) -> None:
     parts = min(items, threads * _SHARES_PER_THREAD)
-    shares = iter(range(parts))  # next() on it is atomic
+    shares = iter(range(parts))  # Its next() is atomic, so threads can share it.
 
     def take_shares() -> None:
         own = scratch()
@@ -93,7 +94,7 @@ def _run_on(
         try:
             for _ in range(threads - 1):
                 helpers.append(_pool().submit(take_shares))
-        except RuntimeError:  # the interpreter is exiting, or cannot start another thread
+        except RuntimeError:  # The interpreter is exiting, or cannot start another thread.
             _close_pool()
         take_shares()
     finally:

@@ -1,5 +1,5 @@
-"""The engines in plain NumPy: whole-array operations on pieces of bounded size."""
+"""These engines use whole-array NumPy operations, on pieces of bounded size."""
 
-# Elements in the largest temporary of one piece of work: it fits a core's L2 cache, and is still
-# large enough to hide the cost of a NumPy call.
+# The largest temporary of one piece of work has this many elements. It fits a core's L2 cache, and
+# is still large enough to hide the cost of a NumPy call.
 PIECE = 2**17

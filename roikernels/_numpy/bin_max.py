@@ -1,17 +1,18 @@
-"""The maximum of each bin's whole pixels."""
+"""This engine takes the maximum of each bin's whole pixels."""
 
 from functools import reduce
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import HostArray
-from roikernels._geometry.batches import Batch, TapBatches
 from roikernels._geometry.taps import Taps
 from roikernels._numpy.bins import bin_groups, by_bin
+from roikernels._numpy.geometry import TapBatches
 from roikernels._numpy.indexing import add_at, flat, pieces
 
-# A crop of this many elements repays some NumPy calls of its own, and one of more takes too much
-# scratch for them.
+# A crop with a size between these is pooled on its own. A smaller one does not repay the NumPy
+# calls, and a larger one would take too much scratch.
 _LARGE_CROP, _HUGE_CROP = 2**11, 2**20
 
 
@@ -20,7 +21,7 @@ def _pool_crop(image: HostArray, taps: Taps, starts: HostArray, out: HostArray) 
     edges, ranges = (starts[: out.shape[1] + 1], starts[out.shape[1] :]), []
     for edge in edges:
         counts = np.diff(edge)
-        if not counts.all() or counts.max() > len(counts):  # those are for bin_groups
+        if not counts.all() or counts.max() > len(counts):  # `bin_groups` takes empty or long bins.
             return False
         ranges.append((taps.pixel[edge[:-1]], counts - 1))
     values = image[:, *[slice(first[0], first[-1] + last[-1] + 1) for first, last in ranges]]
@@ -59,7 +60,7 @@ def forward(
     for group in bin_groups(batches, result.shape[2:], channels):
         top, left = group.taps.pixel[group.down[:, :1]], group.taps.pixel[group.across[:, :1]]
         tall, wide = group.down.shape[1], group.across.shape[1]
-        if len(top) == 1:  # a large bin comes alone, and a slice needs no indices
+        if len(top) == 1:  # A large bin comes alone, and a slice needs no indices.
             values = pixels[group.image[0], top.item() :, left.item() :][:tall, :wide]
         else:
             rows, columns = top + np.arange(tall), left + np.arange(wide)
@@ -68,7 +69,7 @@ def forward(
         if out is not None:
             by_bin(out)[group.box, group.number] = values.max(axis=1)
         if argmax is not None:
-            down, across = np.divmod(values.argmax(axis=1), wide)  # NaN wins here too
+            down, across = np.divmod(values.argmax(axis=1), wide)  # A NaN wins here too.
             row = group.image[:, None] * height + top + down
             by_bin(argmax)[group.box, group.number] = row * width + left + across
 

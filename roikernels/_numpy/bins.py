@@ -1,4 +1,4 @@
-"""Bins grouped by how many rows and columns they tap, so that each group is one dense array."""
+"""Bins are grouped by how many rows and columns they tap, so each group is one dense array."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from roikernels._core.device import HostArray, Shape
-from roikernels._geometry.batches import TapBatches
 from roikernels._geometry.ragged import equal_runs
 from roikernels._geometry.taps import Taps
+from roikernels._numpy.geometry import TapBatches
 from roikernels._numpy.indexing import pieces
 
 
 class BinGroup(NamedTuple):
-    """Some bins with taps. The first three are (n,); `down` and `across` number their taps."""
+    """These n bins have equally many taps, whose indices in `taps` are `down` and `across`."""
 
     box: HostArray
     image: HostArray
@@ -25,12 +25,13 @@ class BinGroup(NamedTuple):
 
 
 def bin_groups(batches: TapBatches, size: Shape, channels: int) -> Iterator[BinGroup]:
+    """Yield every bin that has taps, in groups of bounded size."""
     height, width = size
     for box, image, taps in batches:
         starts = taps.start[:-1].reshape(len(box), -1)
         counts = np.diff(taps.start).reshape(len(box), -1)
         for some, lines in product(pieces(len(box), height * width), pieces(height, width)):
-            # Bin before box, so that neighbours in a group read the same planes.
+            # Sort by bin and then by box, so that neighbours in a group read the same planes.
             tall, wide = counts[some, lines].T[:, None], counts[some, height:].T
             keys = np.where((tall > 0) & (wide > 0), (tall << 32) + wide, 0).ravel()
             order = keys.argsort(kind="stable")
@@ -45,17 +46,17 @@ def bin_groups(batches: TapBatches, size: Shape, channels: int) -> Iterator[BinG
 
 
 def _counting_from(firsts: HostArray, count: int) -> HostArray:
-    if len(firsts) == 1:  # a lone bin may be too long to number twice
+    if len(firsts) == 1:  # A lone bin may be very long, so allocate its indices only once.
         return np.arange(firsts[0], firsts[0] + count)[None]
     return firsts[:, None] + np.arange(count)
 
 
 def row_bands(group: BinGroup, channels: int) -> Iterator[HostArray]:
-    """`group.down` in pieces, for a single bin can be as large as the map."""
+    """Yield `group.down` in pieces, since a single bin can be as large as the map."""
     for band in pieces(group.down.shape[1], group.across.size * channels):
         yield group.down[:, band]
 
 
 def by_bin(array: HostArray) -> HostArray:
-    """A dense (K, C, PH, PW) as (K, PH * PW, C)."""
+    """View a dense (K, C, PH, PW) as (K, PH * PW, C)."""
     return array.reshape(*array.shape[:2], -1).transpose(0, 2, 1)

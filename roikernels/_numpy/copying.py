@@ -1,4 +1,4 @@
-"""Copies between layouts and types."""
+"""NumPy copies between layouts and types by itself."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Deformable pooling. A bin's samples are a product of two axes, so it has taps on each.
+"""In deformable pooling a bin's samples form a grid, so the bin has taps along each axis.
 
 Arrays are (taps, ..., boxes, classes, channels of a class, bins), with 1 where they do not vary.
 """
@@ -19,15 +19,17 @@ from roikernels._numpy.indexing import add_at, flat, pieces
 
 class _Axis(NamedTuple):
     pixel: HostArray
-    weight: HostArray  # already divided by the number of samples
-    derivative: HostArray | None  # of the weight, as all samples move
+    weight: HostArray  # This is already divided by the number of samples.
+    derivative: HostArray | None  # This is the weight's derivative as all samples move.
 
 
 class _Piece(NamedTuple):
+    """This holds the taps of some boxes, classes, channels and bins."""
+
     box: HostArray
-    within: tuple[slice, slice, slice]  # classes, channels of each, and bins
+    within: tuple[slice, slice, slice]  # These select the classes, their channels, and the bins.
     addresses: HostArray  # (rows, columns, ...) in the memory of x
-    is_used: HostArray  # where a sample touches that address
+    is_used: HostArray  # This is true where a sample touches that address.
     down: _Axis
     across: _Axis
 
@@ -35,7 +37,7 @@ class _Piece(NamedTuple):
 def _positions(
     bins: MovedBins, box: HostArray, axis: int, number: HostArray, offset: HostArray
 ) -> HostArray:
-    """(S, ...), for boxes that take equally many samples. One past its bin's last is NaN."""
+    """Return the (S, ...) positions for boxes that take equally many. Unused ones are NaN."""
     geometry, frames = bins.geometry, bins.frames
     start, size, width, step = (a[box, axis, None, None, None] for a in frames[:4])
     ticks = np.arange(frames.taken[box[0], axis], dtype=offset.dtype).reshape(-1, 1, 1, 1, 1)
@@ -53,7 +55,7 @@ def _positions(
 def _axis(
     bins: MovedBins, box: HostArray, axis: int, given: HostArray, side: int, with_derivative: bool
 ) -> _Axis:
-    """Taps for the `given` positions: pixels in a row, or two per sample if that is fewer."""
+    """Turn positions into taps: consecutive pixels, or two per sample if that is fewer."""
     margin, taps = bins.geometry.margin, bins.frames.taps[box[0], axis]
     kept = (given >= -margin) & (given <= side - 1 + margin)
     position = np.fmin(np.fmax(given, 0), side - 1)
@@ -119,7 +121,7 @@ def _touched(axis: _Axis) -> HostArray:
 def _blocks(
     boxes: HostArray, classes: int, per_class: int, bins: int, per_bin: int
 ) -> Iterator[tuple[HostArray, tuple[slice, slice, slice]]]:
-    """Channels outermost, so that their planes stay in cache for all the boxes."""
+    """Yield blocks of work, channels outermost, so that planes stay in cache for all the boxes."""
     each = bins * per_bin // 4
     for kinds in pieces(classes, per_class * len(boxes) * each):
         for channels in pieces(per_class, each):

@@ -1,4 +1,4 @@
-"""Flat views of dense arrays, for the engines that gather and scatter by index."""
+"""These helpers serve the engines that gather and scatter by index."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,12 @@ from roikernels._numpy import PIECE
 
 
 def flat(array: HostArray) -> tuple[HostArray, Shape]:
-    """A dense array in memory order, and its strides in elements."""
+    """Return a dense array in memory order, and its strides in elements."""
     return array.ravel("K"), tuple([step // array.itemsize for step in array.strides])
 
 
 def pieces(count: int, elements_each: int) -> Iterator[slice]:
+    """Cut `count` items into slices of about PIECE elements."""
     step = max(PIECE // max(elements_each, 1), 1)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 

@@ -1,4 +1,4 @@
-"""Overlaps in tiles, and suppression in rounds.
+"""This engine measures overlaps in tiles, and suppresses boxes in rounds.
 
 A round takes the best boxes that are left and settles them among themselves. Those that it keeps
 then find the boxes near them in a tree of bounds, and drop the ones that they overlap too much.
@@ -11,17 +11,16 @@ import numpy as np
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import SLACK, PairJob, SweepJob
 from roikernels._core.types import FLOAT32, FLOAT64, quietly
-from roikernels._geometry.overlap_curve import BUNCH, evened, is_bunched
 from roikernels._geometry.overlaps import rotated_overlap, upright_overlap
-from roikernels._geometry.ranking import by_falling_score, labels_of
+from roikernels._geometry.suppression import BUNCH, by_falling_score, evened, is_bunched, labels_of
 
-_PAIRS = 2**14  # at a time, so that the temporaries stay in the cache
+_PAIRS = 2**14  # This many are measured at a time, so that the temporaries stay in the cache.
 _ROUND = 256
 _BRANCHES = 16
 
 
 def _records(boxes: HostArray, turn: int | None) -> HostArray:
-    """(4, K) or (6, K), as `_geometry/overlaps.py` takes them."""
+    """Return the boxes as the (4, K) or (6, K) fields that `_geometry/overlaps.py` takes."""
     if turn is None:
         return np.ascontiguousarray(boxes.T)
     records, angles = np.empty((6, len(boxes)), boxes.dtype), boxes[:, 4].astype(FLOAT64) * turn
@@ -37,7 +36,7 @@ def _overlap(a: HostArray, b: HostArray, over_first: bool = False) -> HostArray:
 
 
 def _corners(records: HostArray) -> tuple[HostArray, HostArray]:
-    """The least and the greatest x and y, each (2, K)."""
+    """Return the least and the greatest x and y of each box, both as (2, K)."""
     if len(records) == 4:
         return records[:2], records[2:]
     halves, cos, sin = records[2:4], abs(records[4]), abs(records[5])
@@ -48,6 +47,7 @@ def _corners(records: HostArray) -> tuple[HostArray, HostArray]:
 def _meet(
     low: HostArray, high: HostArray, other_low: HostArray, other_high: HostArray
 ) -> HostArray:
+    """Say where two sets of bounds meet along every axis."""
     met: HostArray = (low[0] <= other_high[0]) & (high[0] >= other_low[0])
     for axis in range(1, len(low)):
         met &= low[axis] <= other_high[axis]
@@ -56,7 +56,7 @@ def _meet(
 
 
 def _pairs(met: HostArray) -> tuple[HostArray, HostArray]:
-    """As `nonzero`, which is several times slower on two axes."""
+    """Return `met.nonzero()`, which NumPy itself is several times slower at on two axes."""
     rows, columns = np.divmod(np.flatnonzero(met), met.shape[1])
     return rows, columns
 
@@ -78,7 +78,7 @@ def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) 
 
 
 def _all_upright(a: HostArray, b: HostArray, over_first: bool, out: HostArray) -> None:
-    if out.shape[1] < min(len(out), 256):  # NumPy is slow along a short last axis
+    if out.shape[1] < min(len(out), 256):  # NumPy is slow along a short last axis.
         for rows in _pieces(len(out), _PAIRS // out.shape[1] + 256):
             out[rows] = _overlap(a[:, None, rows], b[:, :, None], over_first).T
         return
@@ -104,7 +104,7 @@ def _spread_bits(cells: HostArray) -> HostArray:
 
 
 def _keys(centres: HostArray, labels: HostArray) -> HostArray:
-    """Each box's label and its cell on a Z curve, in one number. It overwrites `centres`."""
+    """Pack each box's label and its cell on a Z curve into a number. This overwrites `centres`."""
     centres -= centres.min(axis=1, keepdims=True)
     centres /= centres.max() or 1
     keys = labels.astype(np.int64) << 32
@@ -114,6 +114,8 @@ def _keys(centres: HostArray, labels: HostArray) -> HostArray:
 
 
 def _along_curve(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArray:
+    """Sort the indices `boxes` by label, and then along a Z curve."""
+
     def centres_on(axis: int) -> HostArray:
         centres: HostArray = records[axis, boxes] * 0.25
         return centres + records[2 + axis, boxes] * 0.25 if len(records) == 4 else centres
@@ -128,17 +130,17 @@ def _along_curve(records: HostArray, labels: HostArray, boxes: HostArray) -> Hos
 
 
 def _bounds(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArray:
-    """(2, 3, K): the least x, y and group of some boxes, and the greatest."""
+    """Return the least and the greatest x, y and group of some boxes, as (2, 3, K)."""
     bounds = np.empty((2, 3, len(boxes)), records.dtype)
     for own in _pieces(len(boxes)):
         bounds[0, :2, own], bounds[1, :2, own] = _corners(records.take(boxes[own], 1))
-        # A normal number, and another for each label.
+        # Each label becomes a distinct float that is not a denormal.
         bounds[:, 2, own] = (labels[boxes[own]] + 2**23).view(FLOAT32)
     return bounds
 
 
 class _Tree:
-    """Bounds of runs of boxes that are near each other, of runs of those runs, and so on."""
+    """The tree holds the bounds of runs of nearby boxes, of runs of those runs, and so on."""
 
     def __init__(self, records: HostArray, labels: HostArray, left: HostArray) -> None:
         self.boxes = self._in_runs(_along_curve(records, labels, np.flatnonzero(left)))
@@ -148,11 +150,11 @@ class _Tree:
             low, high = self._in_runs(low.min(axis=2)), self._in_runs(high.max(axis=2))
             self.levels.append((low, high))
         for (lows, _), (below, _) in zip(self.levels[1:], self.levels, strict=False):
-            lows[-1].reshape(-1)[below.shape[1] :] = np.inf  # in no group
+            lows[-1].reshape(-1)[below.shape[1] :] = np.inf  # The padding is in no group.
 
     @staticmethod
     def _in_runs(values: HostArray) -> HostArray:
-        """The last run is filled up with the last value."""
+        """Split the last axis into runs, and pad the last run with the last value."""
         count = values.shape[-1]
         places = np.arange(count + -count % _BRANCHES).reshape(-1, _BRANCHES)
         return values.take(places, -1, mode="clip")
@@ -160,7 +162,7 @@ class _Tree:
     def near(
         self, low: HostArray, high: HostArray, left: HostArray
     ) -> Iterator[tuple[HostArray, HostArray]]:
-        """Pairs of a column of the given bounds and a box that is `left` and meets them."""
+        """Yield pairs of a column of the given bounds and a box that is `left` and meets them."""
         queries = np.arange(low.shape[1])
         stack = [(len(self.levels) - 1, queries, np.zeros_like(queries))]
         while stack:
@@ -179,7 +181,7 @@ class _Tree:
 
 
 def _settled(count: int, earlier: HostArray, later: HostArray) -> HostArray:
-    """Which boxes stay, if each earlier one that stays drops its later one.
+    """Return which boxes stay, if each `earlier` one that stays drops its `later` one.
 
     Each pass is right for one more link of every chain, and a pass that changes nothing is right.
     """
@@ -204,7 +206,7 @@ def suppress(
     for own in _pieces(len(order)):
         records[:, own] = _records(boxes.take(order[own], 0), job.turn)
     left = np.logical_and(*(records[2:4] > (records[:2] if job.turn is None else 0)))
-    stays = ~left  # without area they overlap nothing
+    stays = ~left  # Boxes without area overlap nothing.
 
     def too_close(earlier: HostArray, later: HostArray) -> HostArray:
         return _overlap(records.take(earlier, 1), records.take(later, 1)) > job.threshold
@@ -216,9 +218,8 @@ def suppress(
         left[best] = False
         low, high = bounds = _bounds(records, labels, best)
         cores = bounds.copy()
-        if (
-            job.turn is None
-        ):  # a box must share over the threshold's part of each side to be dropped
+        if job.turn is None:
+            # To be dropped, a box must share more than the threshold's fraction of each side.
             margins = (high[:2] - low[:2]) * (job.threshold * (1 - SLACK))
             cores[0, :2] += margins
             cores[1, :2] -= margins

@@ -1,17 +1,17 @@
-"""Position-sensitive pooling: each bin weighs the taps of its own planes."""
+"""In position-sensitive pooling, each bin weighs the taps of its own planes."""
 
 import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT64, LONG_SUM
-from roikernels._geometry.batches import TapBatches
 from roikernels._geometry.crowding import Crowding, in_float64
 from roikernels._numpy.bins import BinGroup, bin_groups, by_bin, row_bands
+from roikernels._numpy.geometry import TapBatches
 from roikernels._numpy.indexing import add_at, flat
 
 
 def _addresses(x: HostArray, group: BinGroup, down: HostArray, channels: int) -> HostArray:
-    """(bins, rows * columns, channels): where the taps are in the memory of `x`."""
+    """Return where the taps are in the memory of `x`, as (bins, rows * columns, channels)."""
     _, (per_image, per_channel, per_row, per_column) = flat(x)
     rows = group.taps.pixel[down] * per_row
     rows += (group.image * per_image + group.number * per_channel)[:, None]
@@ -22,7 +22,7 @@ def _addresses(x: HostArray, group: BinGroup, down: HostArray, channels: int) ->
 
 
 def _outer(down: HostArray, across: HostArray) -> HostArray:
-    """(bins, ..., rows * columns) from (bins, ..., rows) and (bins, ..., columns)."""
+    """Multiply (bins, ..., rows) by (bins, ..., columns) into (bins, ..., rows * columns)."""
     product: HostArray = down[..., None] * across[..., None, :]
     return product.reshape(*down.shape[:-1], -1)
 
@@ -30,7 +30,7 @@ def _outer(down: HostArray, across: HostArray) -> HostArray:
 def _weigh(
     x: HostArray, group: BinGroup, channels: int, by_row: HostArray, by_column: HostArray
 ) -> HostArray:
-    """(bins, n, channels), for n pairs of weights, each (n, taps)."""
+    """Sum each bin's taps with n pairs of weights, each (n, taps), into (bins, n, channels)."""
     is_long = group.down.shape[1] * group.across.shape[1] > LONG_SUM
     dtype = FLOAT64 if is_long else by_row.dtype
     across = by_column[:, group.across].transpose(1, 0, 2).astype(dtype)
@@ -66,7 +66,7 @@ def box_gradient(grad: HostArray, x: HostArray, batches: TapBatches, out: HostAr
     for batch in batches:
         assert batch.geometry.derivatives is not None
         weight, (by_low, by_high) = batch.geometry.weight, batch.geometry.derivatives
-        by_row = np.array([weight, by_low, weight, by_high])  # for x1, y1, x2, y2
+        by_row = np.array([weight, by_low, weight, by_high])  # These are for x1, y1, x2 and y2.
         by_column = np.array([by_low, weight, by_high, weight])
         for group in bin_groups([batch], grad.shape[2:], grad.shape[1]):
             derivatives = _weigh(x, group, grad.shape[1], by_row, by_column)

@@ -1,4 +1,4 @@
-"""Deformable attention: gather each point's four pixels, and multiply by their weights."""
+"""Deformable attention gathers each point's four pixels, and multiplies them by their weights."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,31 +9,31 @@ from roikernels._core.device import HostArray
 from roikernels._core.points import PointGradients, PointsJob
 from roikernels._core.types import FLOAT64, LONG_SUM, quietly
 
-_PIECE = 2**19  # gathered numbers at a time, which stay in the cache
+_PIECE = 2**19  # This many numbers are gathered at a time, so that they stay in the cache.
 _PIECE_OF_TAPS = 2**16
 
 
 class _Taps(NamedTuple):
-    """Of the points of R heads of queries. The pairs are for the lower and the upper pixel."""
+    """These are the taps of R pairs of a query and a head. Each 2 is a lower and an upper pixel."""
 
-    rows: HostArray  # (R, T, 2, 2): in `_rows_of`, by y and then by x
+    rows: HostArray  # (R, T, 2, 2), by y and then x. They index what `_rows_of` returns.
     along_y: HostArray  # (R, T, 2)
     along_x: HostArray  # (R, T, 2)
 
     def weighted(self, weights: HostArray) -> HostArray:
-        """(R, 4 * T)."""
+        """Return each tap's weight times its point's, as (R, 4 * T)."""
         along_y = self.along_y * weights.astype(self.along_y.dtype)[..., None]
         both: HostArray = along_y[..., None] * self.along_x[..., None, :]
         return both.reshape(len(both), -1)
 
 
 def _sides(job: PointsJob) -> HostArray:
-    """(T, 2): the width and height of each point's level."""
+    """Return the width and height of each point's level, as (T, 2)."""
     return np.repeat(np.array(job.shapes)[:, ::-1], job.points, 0)
 
 
 def _pieces(job: PointsJob, locations: HostArray) -> Iterator[tuple[slice, slice, _Taps]]:
-    """For one image: some of its Q * M heads of queries, some of their points, and the taps."""
+    """Cut one image's Q * M rows of points into pieces, and yield their slices and taps."""
     areas = np.prod(np.array(job.shapes), 1)
     all_sides, all_starts = _sides(job), np.repeat(areas.cumsum() - areas, job.points)
     locations, pair = locations.reshape(-1, len(all_sides), 2), np.arange(2)
@@ -47,7 +47,7 @@ def _pieces(job: PointsJob, locations: HostArray) -> Iterator[tuple[slice, slice
             sides, starts = all_sides[some], all_starts[some]
             real_sides = sides.astype(job.real)
             position = locations[own, some].astype(job.real) * real_sides - 0.5
-            position = np.clip(position, -2, 2 * real_sides)  # which keeps a NaN
+            position = np.clip(position, -2, 2 * real_sides)  # This keeps a NaN.
             low = np.floor(position)
             fraction = position - low
             pixel = np.fmax(low, -2).astype(np.intp)[..., None] + pair
@@ -61,7 +61,7 @@ def _pieces(job: PointsJob, locations: HostArray) -> Iterator[tuple[slice, slice
 
 
 def _rows_of(job: PointsJob, value: HostArray) -> HostArray:
-    """One image as ((S + 1) * M, D). The last pixel is zeros, and stands for all off the level."""
+    """Return one image as ((S + 1) * M, D). Every tap off its level reads the last pixel, 0."""
     rows = np.empty((job.pixels + 1, job.heads, job.channels), job.real)
     rows[:-1], rows[-1] = value, 0
     return rows.reshape(-1, job.channels)
@@ -108,7 +108,8 @@ def backward(
             if rows is None:
                 continue
             dots = (rows.take(listed, 0) @ upstream[..., None]).reshape(taps.rows.shape)
-            dots[taps.rows >= job.pixels * job.heads] = 0  # even for a non-finite gradient
+            # This holds even for a non-finite gradient.
+            dots[taps.rows >= job.pixels * job.heads] = 0
             (left, right), (top, bottom) = (np.moveaxis(a, -1, 0) for a in taps[:0:-1])
             upper = dots[..., 0, 0] * left + dots[..., 0, 1] * right
             lower = dots[..., 1, 0] * left + dots[..., 1, 1] * right
@@ -117,7 +118,7 @@ def backward(
             if gradients.locations is not None:
                 steps = dots[..., 1] - dots[..., 0]
                 slopes = np.stack([steps[..., 0] * top + steps[..., 1] * bottom, lower - upper], -1)
-                factors += (right + bottom) * 0  # a NaN location spoils both
+                factors += (right + bottom) * 0  # A NaN location spoils both gradients.
                 slopes *= factors[..., None] * sides[some]
                 gradients.locations.reshape(*shape, 2)[image, own, some] = slopes
         if gradients.value is not None:

@@ -13,18 +13,20 @@ import numpy as np
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.types import FLOAT64, LONG_SUM
 from roikernels._geometry import ragged
-from roikernels._geometry.batches import TapBatches
 from roikernels._geometry.crowding import Crowding, in_float64
 from roikernels._geometry.taps import Taps
 from roikernels._numpy import PIECE
+from roikernels._numpy.geometry import TapBatches
 from roikernels._numpy.indexing import pieces
 
-_BLOCK = 64  # bins an axis: each pixel is multiplied by them all, though it has weight in few
+_BLOCK = 64  # A block has this many bins a side. More would multiply each pixel by many zeros.
 
 
 class _Axis(NamedTuple):
+    """This holds the weights of one block of bins along one axis."""
+
     bins: slice
-    pixels: HostArray  # those tapped, rising
+    pixels: HostArray  # The bins tap these pixels, in rising order.
     matrices: HostArray  # (1 or 3, bins, pixels): the weights, then their two derivatives
 
 
@@ -33,7 +35,7 @@ def _blocks(bins: int) -> list[slice]:
 
 
 def _axes(taps: Taps, size: Shape) -> Iterator[_Axis]:
-    """The blocks of rows and then those of columns, of each box in turn."""
+    """For each box in turn, yield its blocks of rows and then its blocks of columns."""
     counts, blocks = np.diff(taps.start), _blocks(size[0]) + _blocks(size[1])
     bins = np.tile([block.stop - block.start for block in blocks], len(counts) // sum(size))
     first_bin = ragged.row_starts(bins)
@@ -66,9 +68,10 @@ def _axes(taps: Taps, size: Shape) -> Iterator[_Axis]:
 def _boxes(
     batches: TapBatches, size: Shape, maps: HostArray, writes: bool = False
 ) -> Iterator[tuple[int, HostArray, bool, _Axis, _Axis]]:
-    """Each box's row, its image as (H, W, C), whether that is planar, and a block's two axes.
+    """Yield each box's index, its image as (H, W, C), whether that is planar, and two axes.
 
-    A planar image that many taps read is turned round once, since patches have short rows.
+    A planar image that many taps read is first copied to channels-last, where patches have long
+    rows.
     """
     tall, wide = (len(_blocks(bins)) for bins in size)
     for batch in batches:
@@ -78,27 +81,29 @@ def _boxes(
         for run in ragged.equal_runs(batch.image):
             planes = maps[batch.image[run.start]]
             reads = taps[::2][run] @ taps[1::2][run]
-            turns = maps.flags.c_contiguous and len(planes) > 8 and reads > 1.5 * planes[0].size
+            transposes = (
+                maps.flags.c_contiguous and len(planes) > 8 and reads > 1.5 * planes[0].size
+            )
             image = planes.transpose(1, 2, 0)
-            if turns:
+            if transposes:
                 image = np.empty(image.shape, image.dtype)
                 _copy_in_tiles(planes, image.transpose(2, 0, 1))
             for box in batch.box[run].tolist():
                 for rows, columns in product(islice(axes, tall), islice(axes, wide)):
-                    yield box, image, maps.flags.c_contiguous and not turns, rows, columns
-            if turns and writes:
+                    yield box, image, maps.flags.c_contiguous and not transposes, rows, columns
+            if transposes and writes:
                 _copy_in_tiles(image.transpose(2, 0, 1), planes)
 
 
 def _copy_in_tiles(source: HostArray, target: HostArray) -> None:
-    """Between the memory orders of (C, H, W), which NumPy would do without regard for the cache."""
+    """Copy (C, H, W) to the other memory order, in tiles that stay in the cache."""
     source, target = source.reshape(len(source), -1), target.reshape(len(source), -1)
     for pixels in pieces(source.shape[1], 4 * len(source)):
         target[:, pixels] = source[:, pixels]
 
 
 def _bands(rows: _Axis, columns: _Axis, channels: int) -> Iterator[tuple[slice, HostArray, Any]]:
-    """Pieces of the rows: the bins that tap each, their matrices, and its patch in (H, W, C)."""
+    """Yield bands of rows, as the bins that tap each, their matrices, and an (H, W, C) index."""
     if len(columns.pixels):
         across = _as_slice(columns.pixels)
         for band in pieces(len(rows.pixels), len(columns.pixels) * channels // 4):
@@ -129,7 +134,7 @@ def _contract(patch: HostArray, down: HostArray, across: HostArray, planar: bool
 
 
 def _pooled(image: HostArray, rows: _Axis, columns: _Axis, planar: bool) -> HostArray | None:
-    """(n, row bins, n * column bins, C) for the n matrices of each axis, or None for zeros."""
+    """Return (n, row bins, n * column bins, C) for n matrices an axis, or None if it is all 0."""
     total = None
     for bins, down, index in _bands(rows, columns, image.shape[2]):
         across = columns.matrices.reshape(-1, len(columns.pixels))
@@ -152,7 +157,7 @@ def forward(x: HostArray, batches: TapBatches, out: HostArray) -> None:
 
 def backward(grad: HostArray, batches: TapBatches, grad_x: HostArray, crowding: Crowding) -> None:
     crops, size = grad.transpose(0, 2, 3, 1), grad.shape[2:]
-    blocks = len(_blocks(size[0])) * len(_blocks(size[1]))  # each adds one term to a pixel
+    blocks = len(_blocks(size[0])) * len(_blocks(size[1]))  # Each block adds one term to a pixel.
     with in_float64(grad_x, crowding.crowds_pixels(blocks)) as sums:
         sums.fill(0)
         for box, image, planar, rows, columns in _boxes(batches, size, sums, writes=True):

@@ -1,8 +1,7 @@
-"""Cuts window pooling into pieces whose scratch stays small, however large one plane is."""
+"""Window pooling is cut into tiles whose scratch stays small, however large one plane is."""
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -13,11 +12,11 @@ from roikernels._core.geometry import WindowAxis
 from roikernels._geometry.windows import taps_on_input, windows_over
 from roikernels._numpy.indexing import pieces
 
-_TILE_ELEMENTS = 2**19  # finding maxima takes about 50 bytes for each
+_TILE_ELEMENTS = 2**19  # Finding maxima takes about 50 bytes for each.
 
 
 class Side(NamedTuple):
-    """One side of a tile: some windows along one axis, and the input cells that they share."""
+    """A tile's side is some windows along one axis, and the input cells that they read."""
 
     axis: WindowAxis
     dimension: int
@@ -28,7 +27,7 @@ class Side(NamedTuple):
         return np.arange(self.windows.start, self.windows.stop)
 
     def tap_slices(self) -> Iterator[tuple[slice, slice]]:
-        """For each tap, the windows in which it falls on the tile, and the cells that it reads."""
+        """For each tap, yield the windows in which it falls on the tile, and its cells."""
         axis, _, windows, cells = self
         for tap in range(axis.kernel):
             shift = windows.start * axis.stride + tap * axis.dilation - axis.before - cells.start
@@ -61,16 +60,17 @@ def _by_cells(axis: WindowAxis, dimension: int, step: int) -> Iterator[Side]:
     step = -(-step * axis.length // axis.outputs)
     for first in range(0, axis.length, step):
         last = min(first + step, axis.length) - 1
-        start = int(min(windows_over(axis, first)[0], axis.outputs - 1))  # never none
+        # A side needs at least one window.
+        start = int(min(windows_over(axis, first)[0], axis.outputs - 1))
         stop = int(min(max(sum(windows_over(axis, last)), start + 1), axis.outputs))
         yield Side(axis, dimension, slice(start, stop), slice(first, last + 1))
 
 
-@lru_cache(maxsize=64)
 def _sides(axes: tuple[WindowAxis, ...], channels: int, by_cells: bool) -> list[list[Side]]:
     sides, elements = [], channels * math.prod(max(a.length, a.outputs) for a in axes)
     for dimension, axis in enumerate(axes, 2):
-        least = max(axis.kernel * axis.dilation // axis.stride, 1)  # or tiles are mostly overlap
+        # With fewer windows, tiles would be mostly overlap.
+        least = max(axis.kernel * axis.dilation // axis.stride, 1)
         step = min(max(axis.outputs * _TILE_ELEMENTS // elements, least), axis.outputs)
         elements = -(-elements * step // axis.outputs)
         sides.append(list((_by_cells if by_cells else _by_windows)(axis, dimension, step)))
@@ -80,9 +80,10 @@ def _sides(axes: tuple[WindowAxis, ...], channels: int, by_cells: bool) -> list[
 def tiles(
     axes: tuple[WindowAxis, ...], shape: Shape, channels_last: bool, by_cells: bool = False
 ) -> Iterator[tuple[Tile, list[tuple[slice, slice]]]]:
-    """Tiles that share no window, or else no cell, each with its blocks of images and channels.
+    """Yield tiles, each with its blocks of images and channels.
 
-    A block has as many planes as stay in cache between the passes.
+    The tiles share no window, or with `by_cells` no cell. A block has as many planes as stay in
+    cache between the passes.
     """
     for tile in product(*_sides(axes, shape[1] if channels_last else 1, by_cells)):
         plane = math.prod([max(size(side.cells), size(side.windows)) for side in tile])

@@ -1,4 +1,4 @@
-"""Bilinear samples through a matrix, a piece of the spans at a time.
+"""This engine takes bilinear samples through a matrix, a few rows of samples at a time.
 
 Values are (C, spans, samples) in shape. In memory the channels are innermost if there are many,
 so that NumPy's inner loops are long either way.
@@ -12,24 +12,24 @@ import numpy as np
 
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.types import FLOAT64, LONG_SUM, sum_type
-from roikernels._geometry.batches import WarpBatches
 from roikernels._geometry.crowding import Crowding, in_float64
 from roikernels._geometry.ragged import equal_runs
+from roikernels._numpy.geometry import WarpBatches
 from roikernels._numpy.indexing import add_at, flat, pieces
 
 _MANY_CHANNELS = 8
 
 
 class _Samples(NamedTuple):
-    """Spans of boxes that sample alike, from the same first column to the longest one's end."""
+    """These spans, or rows of samples, start in one column and have equally many in a bin."""
 
-    box: HostArray  # (spans,), as is row
+    box: HostArray  # This and `row` are (spans,).
     row: HostArray
-    columns: HostArray  # (samples,): the bin of each
-    share: float  # of each sample in its bin
-    inside: HostArray  # (spans, samples), as are the rest
-    pixel: HostArray  # the top-left one of the four, flat over (N, H, W)
-    down: HostArray  # the weight of the lower two
+    columns: HostArray  # This is the bin of each sample, (samples,).
+    share: float  # Each sample has this weight in its bin.
+    inside: HostArray  # This and the rest are (spans, samples).
+    pixel: HostArray  # This is the top-left pixel of the four, flat over (N, H, W).
+    down: HostArray  # This is the weight of the lower two pixels.
     right: HostArray
 
 
@@ -78,7 +78,7 @@ def _samples(batches: WarpBatches, shape: Shape, dtype: DType) -> Iterator[_Samp
 def _locate(
     position: HostArray, side: int, margin: float, inside: HostArray, dtype: DType
 ) -> tuple[HostArray, HostArray]:
-    """The lower of two pixels on the map and the higher one's weight. Narrows `inside`."""
+    """Return the lower of two pixels and the higher one's weight. Clear `inside` off the map."""
     if not (position.min() >= 0 and position.max() < side - 1):
         inside &= (position >= -margin) & (position <= side - 1 + margin)
         position = np.fmin(np.fmax(position, 0), side - 1)
@@ -89,12 +89,13 @@ def _locate(
 
 
 def _corners(shape: Shape) -> list[int]:
+    """Return the offsets of a sample's four pixels from the top-left one."""
     right, down = int(shape[3] > 1), shape[3] * (shape[2] > 1)
     return [0, right, down, down + right]
 
 
 def _first_channel(array: HostArray, pixel: HostArray) -> tuple[HostArray, int]:
-    """Where pixels start in the memory of `array`, and the step between them."""
+    """Return where pixels start in the memory of `array`, and the step between them."""
     channels, plane = array.shape[1], array.shape[2] * array.shape[3]
     if not array.flags.c_contiguous:
         return pixel * channels, channels
@@ -104,7 +105,7 @@ def _first_channel(array: HostArray, pixel: HostArray) -> tuple[HostArray, int]:
 
 
 def _addresses(array: HostArray, first: HostArray) -> HostArray:
-    """(C, *first.shape): the addresses of every channel."""
+    """Return the addresses of every channel, as (C, *first.shape)."""
     addresses: HostArray = first + np.arange(array.shape[1])[:, None, None] * flat(array)[1][1]
     return addresses
 
@@ -115,7 +116,7 @@ def _read_corners(x: HostArray, pixel: HostArray) -> list[HostArray]:
         return [table[n:].take(pixel, axis=0).transpose(2, 0, 1) for n in _corners(x.shape)]
     memory, (_, per_channel, *_) = flat(x)
     first, step = _first_channel(x, pixel)
-    if x.shape[1] < _MANY_CHANNELS:  # one small array of addresses serves every gather
+    if x.shape[1] < _MANY_CHANNELS:  # One small array of addresses serves every gather.
         values = np.empty((4, x.shape[1], *pixel.shape), x.dtype)
         for corner, n in zip(values, _corners(x.shape), strict=True):
             for channel, plane in enumerate(corner):
@@ -157,7 +158,8 @@ def forward(x: HostArray, batches: WarpBatches, out: HostArray, *extras: HostArr
 
 
 def _write_rows(out: HostArray, samples: _Samples, values: HostArray) -> None:
-    if len(values) < _MANY_CHANNELS:  # or NumPy's inner loop would run over the few channels
+    # Otherwise NumPy's inner loop would run over the few channels.
+    if len(values) < _MANY_CHANNELS:
         for channel, plane in enumerate(values):
             out[samples.box, channel, samples.row] = plane
     else:

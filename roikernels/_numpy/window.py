@@ -1,4 +1,4 @@
-"""Window pooling, one axis at a time: maxima and sums over a box of cells are separable."""
+"""This engine pools one axis at a time, since maxima and sums over a window are separable."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from roikernels._geometry.windows import divisors, is_whole, most_taps, taps_on_
 from roikernels._numpy.indexing import add_at, flat, pieces
 from roikernels._numpy.tiling import Side, Tile, size, tiles
 
-_SHORT_KERNEL = 16  # up to here a pass per tap beats gathering the windows
+_SHORT_KERNEL = 16  # Up to here, a pass for each tap beats gathering the windows.
 
 
 def _along(dimension: int, index: Any) -> tuple[Any, ...]:
@@ -30,13 +30,13 @@ def _resized(like: HostArray, dimension: int, length: int, dtype: DType) -> Host
 def _gathered(
     x: HostArray, dimension: int, first: HostArray, count: HostArray, step: int
 ) -> Iterator[tuple[HostArray, HostArray]]:
-    """Ranges of equal length: their numbers, and their cells with the taps on a new axis."""
+    """Yield the numbers of ranges that are equally long, and their cells along a new axis."""
     order = count.argsort(kind="stable")
     for run in equal_runs(count[order]):
         alike, taps = order[run], count.item(order[run.start])
         for some in pieces(len(alike), x.size // x.shape[dimension] * taps):
             starts = first[alike[some]]
-            if len(starts) == 1:  # a view, for one window can be the whole input
+            if len(starts) == 1:  # Take a view, since one window can be the whole input.
                 cells = x[_along(dimension, slice(starts[0], starts[0] + taps * step, step))]
                 yield alike[some], np.expand_dims(cells, dimension)
             else:
@@ -49,7 +49,7 @@ def _windows(x: HostArray, side: Side) -> Iterator[tuple[Any, HostArray]]:
 
 
 def _by_doubling(combine: np.ufunc, empty: float, x: HostArray, side: Side, out: HostArray) -> None:
-    """Piece long windows that overlap together from spans of 1, 2, 4 ... taps."""
+    """Build long, overlapping windows from spans of 1, 2, 4 ... taps."""
     axis, dimension, step = side.axis, side.dimension, side.axis.dilation
     reach = (size(side.windows) - 1) * axis.stride + 1
     spans = _resized(x, dimension, reach + (axis.kernel - 1) * step, out.dtype)
@@ -69,6 +69,7 @@ def _by_doubling(combine: np.ufunc, empty: float, x: HostArray, side: Side, out:
 
 
 def _reduce(combine: np.ufunc, empty: float, x: HostArray, side: Side, dtype: DType) -> HostArray:
+    """Reduce `x` over the windows along one side of a tile."""
     dimension = side.dimension
     out = _resized(x, dimension, size(side.windows), dtype)
     kernel, span = side.axis.kernel, side.axis.kernel * side.axis.dilation
@@ -80,7 +81,7 @@ def _reduce(combine: np.ufunc, empty: float, x: HostArray, side: Side, dtype: DT
         for numbers, cells in _windows(x, side):
             out[_along(dimension, numbers)] = combine.reduce(cells, dimension + 1, dtype.type)
         return out
-    # A pass for each tap. Two taps that every window has share the first pass.
+    # Make a pass for each tap. Two taps that every window has share the first pass.
     taps = [(out[_along(dimension, w)], x[_along(dimension, c)]) for w, c in side.tap_slices()]
     taps.sort(key=lambda tap: -tap[0].size)
     if len(taps) > 1 and taps[1][0].size == out.size:
@@ -98,7 +99,7 @@ def _maximum(x: HostArray, side: Side) -> HostArray:
 
 
 def _winners(x: HostArray, best: HostArray, side: Side) -> HostArray:
-    """The first of the tile's cells along the axis that holds each window's maximum."""
+    """Return the first cell along one side of the tile that holds each window's maximum."""
     cell, dimension = np.zeros_like(best, np.int64), side.dimension
     column = -1, *[1] * (x.ndim - dimension - 1)
     if 0 < side.axis.kernel <= _SHORT_KERNEL:
@@ -115,7 +116,7 @@ def _winners(x: HostArray, best: HostArray, side: Side) -> HostArray:
 
 
 def _search(x: HostArray, tile: Tile) -> tuple[HostArray, Any]:
-    """Maxima and their indices. The last axis goes first, so that row-major order breaks ties."""
+    """Return maxima and their indices. The last axis goes first, so ties go by row-major order."""
     argmax, step = None, 1
     for side in reversed(tile):
         best = _maximum(x, side)
@@ -127,6 +128,7 @@ def _search(x: HostArray, tile: Tile) -> tuple[HostArray, Any]:
 
 
 def _counts(window: Window, tile: Tile, dtype: DType) -> HostArray:
+    """Return the divisor of each window of a tile."""
     counts = np.array(window.divisor or 1, dtype)
     for side in () if window.divisor else tile:
         along = divisors(side.axis, window.count_padding, side.numbers())
@@ -140,7 +142,7 @@ def forward(
 ) -> None:
     plane = math.prod(x.shape[2:])
     is_short_mean = not window.maximum and plane <= LONG_SUM and x.dtype == sum_type(x.dtype)
-    if is_short_mean and all(map(is_whole, window.axes)):  # BLAS sums short rows far faster
+    if is_short_mean and all(map(is_whole, window.axes)):  # BLAS sums short rows far faster.
         planes = x.reshape(len(x), -1, plane) if channels_last else x.reshape(-1, plane)
         out[...] = (planes @ np.ones(plane, x.dtype)).reshape(out.shape) / (window.divisor or plane)
         return
@@ -163,6 +165,7 @@ def forward(
 
 
 def _spread(grad: HostArray, side: Side) -> HostArray:
+    """Add each window's gradient to its cells, along one side of a tile."""
     axis, dimension = side.axis, side.dimension
     out = _resized(grad, dimension, size(side.cells), grad.dtype)
     if 0 < axis.kernel <= _SHORT_KERNEL or axis.dilation > 1:

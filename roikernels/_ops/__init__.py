@@ -1,1 +1,1 @@
-"""The public functions, one file per family: check, describe, dispatch."""
+"""This folder holds the public functions and each operator's record, one file per family."""

@@ -1,4 +1,4 @@
-"""Pooling to a given size, in one to three dimensions."""
+"""These operators pool to a given size, in one to three dimensions."""
 
 from typing import Any
 

@@ -1,11 +1,11 @@
-"""RoIAlign of upright boxes on one map."""
+"""These operators run RoIAlign of upright boxes on one map."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from roikernels._geometry.align import Align
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
@@ -87,7 +87,7 @@ def roi_align(
            [10.5, 12.5]])
     """
     geometry = describe_align(output_size, spatial_scale, sampling_ratio, aligned)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(ROI_ALIGN, geometry, x, regions, channel_axis, out)
 
 
@@ -122,7 +122,7 @@ def roi_align_backward(
     (array([0.  , 0.25, 0.25, 0.  ]), array([[0.5, 2. , 0.5, 2. ]]))
     """
     geometry = describe_align(output_size, spatial_scale, sampling_ratio, aligned)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(ROI_ALIGN, geometry, grad_output, x, regions, channel_axis, wrt)
 
 
@@ -164,7 +164,7 @@ def psroi_align(
            [10., 15.]])
     """
     geometry = describe_sensitive_align(output_size, spatial_scale, sampling_ratio)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(PSROI_ALIGN, geometry, x, regions, channel_axis, out)
 
 
@@ -194,5 +194,5 @@ def psroi_align_backward(
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
     geometry = describe_sensitive_align(output_size, spatial_scale, sampling_ratio)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(PSROI_ALIGN, geometry, grad_output, x, regions, channel_axis, wrt)

@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention."""
+"""This operator is multi-scale deformable attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ RECORDS = (DEFORMABLE_ATTENTION,)
 
 
 class _AttentionCall(Call):
-    """One checked call. `anchor` is the value, or a gradient that gives its type and device."""
+    """This is one checked call. `anchor` gives its type and device: the value, or a gradient."""
 
     __slots__ = ("has_terms", "job", "locations", "shape", "weights")
 
@@ -59,9 +59,11 @@ class _AttentionCall(Call):
         return array
 
     def floating(self, array: Array) -> Array:
+        """Return an array in C order and in a floating type, copied if need be."""
         return self.dense(array, mean_type(array.dtype), False)
 
     def result(self, shape: Shape, dtype: DType) -> Array:
+        """Allocate a result, and zero it if no engine will run."""
         result = self.allocate(shape, mean_type(dtype))[0]
         if not self.has_terms:
             self.zero(result)

@@ -1,4 +1,4 @@
-"""Chooses the back end of a call, and its threads. Each is imported at its first use."""
+"""These functions choose a call's back end and its threads, and import it at its first use."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from roikernels._core.backend import Backend
 from roikernels._core.device import Runtime
 from roikernels._inputs.options import choice, integer
 from roikernels._numba import threads
-from roikernels._ops.outlines import Outlines
+from roikernels._ops.shape_only import ShapeOnly
 
 CPU_BACKENDS = ("numpy", "numba")
 _VARIABLE = "ROIKERNELS_CPU_BACKEND"
@@ -93,6 +93,7 @@ def cpu_backend_name() -> str:
 
 
 def cpu() -> Backend[Any]:
+    """Return the CPU back end that this thread or task should use."""
     name = _chosen_name()
     return _load(name if name in CPU_BACKENDS else cpu_backend_name())
 
@@ -107,7 +108,8 @@ def _default_name() -> str:
 
 
 def cuda(runtime: Runtime) -> Backend[Any]:
-    if isinstance(runtime, Outlines):
+    """Return the CUDA back end on one framework's allocator and stream."""
+    if isinstance(runtime, ShapeOnly):
         return cast(Backend[Any], runtime)
     from roikernels._cuda.backend import CudaBackend
 

@@ -9,7 +9,7 @@ from roikernels._core.geometry import BoxKind
 from roikernels._core.types import FLOAT32, FLOAT64, INT64
 from roikernels._geometry.crops import BOXES, MATRICES, QUADS
 from roikernels._inputs import arrays, limits
-from roikernels._inputs.box_forms import Regions, matrices_alike, read_form
+from roikernels._inputs.box_forms import BoxArguments, matrices_alike, read_form
 from roikernels._inputs.boxes import read_boxes
 from roikernels._inputs.pictures import describe_crop, read_picture
 from roikernels._ops.call import Call
@@ -153,7 +153,7 @@ def crop(
     options = *sampling, channels, mean, std, dtype, channels_first
     if type(image) is not np.ndarray:  # a replay tells calls apart by the values in lists alone
         options = tuple([_as_list(option) for option in options])
-    return _crop(image, kind, Regions(given, image_index, boxes_per_image), options, out)
+    return _crop(image, kind, BoxArguments(given, image_index, boxes_per_image), options, out)
 
 
 def _as_list(option: Any) -> Any:
@@ -163,7 +163,9 @@ def _as_list(option: Any) -> Any:
 
 
 @replayed
-def _crop(image: Any, kind: BoxKind, regions: Regions, options: tuple[Any, ...], out: Any) -> Crops:
+def _crop(
+    image: Any, kind: BoxKind, regions: BoxArguments, options: tuple[Any, ...], out: Any
+) -> Crops:
     picture = read_picture(image)
     call = Call(picture, 1, False)
     backend, runtime, (images, height, width, depth) = call.backend, call.runtime, picture.shape

@@ -11,8 +11,8 @@ from roikernels._core.geometry import BoxKind, RoiGeometry
 from roikernels._inputs.arrays import is_cupy, is_foreign, read_array
 from roikernels._inputs.dlpack import Imports, is_on_gpu, read_foreign
 from roikernels._inputs.windows import Adaptive, Sliding
-from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.record import Operator
+from roikernels._ops.shape_only import SHAPE_ONLY
 
 _SCALARS = {int, float, bool, str, type(None), np.int32, np.int64, np.float32, np.float64}
 _MOST = 400  # items. A longer list costs more to describe than it could save, or holds itself
@@ -78,7 +78,7 @@ def gather(
             places.append(value)
             places.append(memory.ptr)
             sizes += value.strides
-        elif role == "view" and value.runtime is not OUTLINES:
+        elif role == "view" and value.runtime is not SHAPE_ONLY:
             key.append(value.runtime)
             places.append(value.owner)
             places.append(value.pointer)

@@ -1,16 +1,16 @@
-"""RoIAlign on a feature pyramid."""
+"""This operator runs RoIAlign on a feature pyramid."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from roikernels._geometry.align import Align
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
 
-# Keeps a box that sits exactly on a threshold from being rounded down to the finer level.
+# This keeps a box that sits exactly on a threshold from being rounded down to the finer level.
 _THRESHOLD_SLACK = 1 - 2**-20
 
 
@@ -122,7 +122,7 @@ def multiscale_roi_align(
         canonical_level,
         levels,
     )
-    regions = Regions(boxes, image_index, boxes_per_image, levels=levels)
+    regions = BoxArguments(boxes, image_index, boxes_per_image, levels=levels)
     return pool(MULTISCALE_ROI_ALIGN, geometry, x, regions, channel_axis, out)
 
 
@@ -170,5 +170,5 @@ def multiscale_roi_align_backward(
         canonical_level,
         levels,
     )
-    regions = Regions(boxes, image_index, boxes_per_image, levels=levels)
+    regions = BoxArguments(boxes, image_index, boxes_per_image, levels=levels)
     return pool_backward(MULTISCALE_ROI_ALIGN, geometry, grad_output, x, regions, channel_axis, wrt)

@@ -1,4 +1,4 @@
-"""Every operator's record, by name."""
+"""These tables hold every operator's record, by name."""
 
 from roikernels._ops import attention, crops, overlaps
 from roikernels._ops.adaptive import ADAPTIVE_AVG_POOL, ADAPTIVE_MAX_POOL
@@ -12,7 +12,7 @@ from roikernels._ops.roi_pool import ROI_POOL
 from roikernels._ops.rotated import ROI_ALIGN_ROTATED
 from roikernels._ops.sliding import AVG_POOL, MAX_POOL
 
-OPERATORS = {  # those that pool
+OPERATORS = {  # These pool a map.
     operator.name: operator
     for operator in (
         PSROI_POOL,

@@ -1,4 +1,4 @@
-"""The steps of an overlap or a suppression around its engine.
+"""An overlap or a suppression takes these steps around its engine.
 
 `clockwise` is None for upright boxes. A `lenient` call, which is a drop-in's, raises for no value:
 non-finite boxes have NaN overlaps but are all kept, and a NaN score is the highest.
@@ -33,6 +33,7 @@ def read_over(value: Any) -> str:
 
 
 def _start(value: Any, clockwise: bool | None) -> tuple[Call, Array, int | None, DType]:
+    """Read the first boxes, and return the call, the boxes, their `turn` and their real type."""
     boxes = inputs.read_boxes(value, "boxes", UPRIGHT if clockwise is None else ROTATED)
     boxes = arrays.read_data(boxes, "boxes")
     turn = None if clockwise is None else 1 if clockwise else -1
@@ -49,6 +50,7 @@ def measure(
     lenient: bool = False,
     out: Any = None,
 ) -> Any:
+    """Check the arguments of `box_iou` or `box_iou_rotated`, and return the overlaps."""
     paired, over = options.flag(paired, "paired"), read_over(over)
     call, boxes, turn, real = _start(boxes, clockwise)
     others = inputs.read_boxes(others, "others", UPRIGHT if turn is None else ROTATED)
@@ -84,6 +86,7 @@ def suppress(
     clockwise: bool | None,
     lenient: bool = False,
 ) -> Any:
+    """Check the arguments of `nms` or `nms_rotated`, and return the kept indices."""
     threshold, size = read_threshold(iou_threshold), read_size(size)
     call, boxes, turn, real = _start(boxes, clockwise)
     runtime, count = call.runtime, boxes.shape[0]

@@ -1,4 +1,4 @@
-"""Overlaps of upright and of rotated boxes, and non-maximum suppression by them."""
+"""These operators measure how boxes overlap, and suppress those that overlap too much."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Rectification of quadrilaterals."""
+"""This operator straightens quadrilaterals into rectangles."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from roikernels._core.types import BOOL, INT64
 from roikernels._geometry.warps import Perspective
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Extra, Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
 
 
 class Rectified(NamedTuple):
-    """The result of `roi_perspective_transform`.
+    """This is the result of `roi_perspective_transform`.
 
     Attributes
     ----------
@@ -40,7 +40,7 @@ class Rectified(NamedTuple):
     width: Any
 
 
-Rectified.__module__ = "roikernels"  # so that pickles name no private module
+Rectified.__module__ = "roikernels"  # Pickles must name no private module.
 
 
 def describe_perspective(output_size: Any, spatial_scale: Any, keep_aspect: Any) -> Perspective:
@@ -111,7 +111,7 @@ def roi_perspective_transform(
            [ 3.,  0.]])
     """
     geometry = describe_perspective(output_size, spatial_scale, keep_aspect)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     results: Rectified = pool(ROI_PERSPECTIVE_TRANSFORM, geometry, x, regions, channel_axis, out)
     return results
 
@@ -144,7 +144,7 @@ def roi_perspective_transform_backward(
            [1., 0., 1.]])
     """
     geometry = describe_perspective(output_size, spatial_scale, keep_aspect)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(
         ROI_PERSPECTIVE_TRANSFORM, geometry, grad_output, x, regions, channel_axis, wrt
     )

@@ -1,11 +1,11 @@
-"""Precise RoI Pooling."""
+"""This operator is Precise RoI Pooling, which integrates where RoIAlign samples."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from roikernels._geometry.precise import Precise
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
@@ -58,7 +58,7 @@ def prroi_pool(
            [6.5, 7.5]])
     """
     geometry = describe_precise(output_size, spatial_scale, position_sensitive)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(PRROI_POOL, geometry, x, regions, channel_axis, out)
 
 
@@ -90,5 +90,5 @@ def prroi_pool_backward(
     array([[0.5, 2. , 0.5, 2. ]])
     """
     geometry = describe_precise(output_size, spatial_scale, position_sensitive)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(PRROI_POOL, geometry, grad_output, x, regions, channel_axis, wrt)

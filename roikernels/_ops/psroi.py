@@ -1,4 +1,4 @@
-"""R-FCN's position-sensitive pooling, plain and deformable."""
+"""These operators are R-FCN's position-sensitive pooling, plain and deformable."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from roikernels._geometry.deformable import AlignedDeformable, Deformable
 from roikernels._geometry.whole_pixels import BinMean
 from roikernels._inputs import limits, options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
@@ -89,7 +89,7 @@ def psroi_pool(
            [10., 15.]])
     """
     geometry = describe_bin_mean(output_size, spatial_scale, convention)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(PSROI_POOL, geometry, x, regions, channel_axis, out)
 
 
@@ -119,7 +119,7 @@ def psroi_pool_backward(
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
     geometry = describe_bin_mean(output_size, spatial_scale, convention)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(PSROI_POOL, geometry, grad_output, x, regions, channel_axis, wrt)
 
 
@@ -178,7 +178,7 @@ def deformable_psroi_pool(
     geometry = describe_deformable(
         output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     )
-    regions = Regions(boxes, image_index, boxes_per_image, offsets)
+    regions = BoxArguments(boxes, image_index, boxes_per_image, offsets)
     return pool(DEFORMABLE_PSROI_POOL, geometry, x, regions, channel_axis, out)
 
 
@@ -218,7 +218,7 @@ def deformable_psroi_pool_backward(
     geometry = describe_deformable(
         output_size, spatial_scale, group_size, sample_per_part, trans_std, convention
     )
-    regions = Regions(boxes, image_index, boxes_per_image, offsets)
+    regions = BoxArguments(boxes, image_index, boxes_per_image, offsets)
     if offsets is None and "offsets" in options.gradient_names(
         wrt, DEFORMABLE_PSROI_POOL.gradients
     ):

@@ -1,4 +1,4 @@
-"""What an operator is. The checks, the self-check, the frameworks and the tests all read this."""
+"""A record says what an operator is. The checks, the frameworks and the tests all read it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,34 +10,35 @@ from roikernels._core.geometry import BoxKind
 
 @dataclass(frozen=True)
 class Extra:
-    """A result after the pooled one. It has no gradient."""
+    """This describes a result that follows the pooled one, and has no gradient."""
 
-    shape: Callable[[Shape], Shape]  # from the pooled result's, both with channels first
-    dtype: Callable[[DType], DType]  # from the type of the sums
-    has_channel_axis: bool = False  # and so follows `channel_axis` and the memory order
+    # This takes the pooled result's shape. Both have channels first.
+    shape: Callable[[Shape], Shape]
+    dtype: Callable[[DType], DType]  # This takes the type of the sums.
+    has_channel_axis: bool = False  # If set, it follows `channel_axis` and the memory order.
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A pooling operator: one public function and its `_backward`."""
+    """This describes a pooling operator, which is one public function and its `_backward`."""
 
     name: str
-    # The frozen dataclass of its checked options. It states the engine and the kind of box.
+    # This is the frozen dataclass of its checked options, which names the engine and kind of box.
     geometry: Any
-    # Checks the public options, which it names as the function does, and returns a `geometry`.
-    # A window operator's first takes the rank. A pyramid's also takes `x` and `levels`.
+    # This checks the public options, under their own names, and returns a `geometry`. For windows
+    # it first takes the number of spatial axes, and for a pyramid also `x` and `levels`.
     describe: Callable[..., Any]
-    sample: dict[str, Any]  # the options of a small call
-    gradients: tuple[str, ...] = ("x",)  # what `wrt` may name
-    inputs: tuple[str, ...] = ()  # arrays beside `x`, the boxes and their images
-    pyramid: bool = False  # `x` is a list of maps
-    maximum: bool = False  # keeps the type of `x`, and its gradient follows an argmax
+    sample: dict[str, Any]  # These are the options of a small call.
+    gradients: tuple[str, ...] = ("x",)  # `wrt` may name these.
+    inputs: tuple[str, ...] = ()  # It takes these arrays beside `x`, the boxes and their images.
+    pyramid: bool = False  # If set, `x` is a list of maps.
+    maximum: bool = False  # If set, it keeps the type of `x`, and its gradient follows an argmax.
     extras: tuple[Extra, ...] = ()
-    results: Any = None  # the named tuple of the pooled result and the extras
+    results: Any = None  # This is the named tuple of the pooled result and the extras.
 
     @property
     def boxes(self) -> BoxKind | None:
-        """None for a window operator."""
+        """Return the kind of box, or None for a window operator."""
         kind: BoxKind | None = self.geometry.boxes
         return kind
 
@@ -57,16 +58,18 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class ArrayOperator:
-    """An operator that pools no map, and so reads its own arguments."""
+    """This describes an operator that pools no map, and so reads its own arguments."""
 
     name: str
-    arrays: tuple[str, ...]  # those of its arguments. The device of the first decides
-    sample: Callable[[Any], dict[str, Any]]  # a small call's arguments, from a NumPy Generator
-    gradients: tuple[str, ...] = ()  # what `wrt` may name. With none, it has no `_backward`
-    is_linear: bool = False  # in the first array, whose own gradient then needs only its shape
-    # The arrays that come in any form that a pooling operator's boxes can.
+    arrays: tuple[str, ...]  # These arguments are arrays, and the first one's device decides.
+    # This draws a small call's arguments from a NumPy Generator.
+    sample: Callable[[Any], dict[str, Any]]
+    gradients: tuple[str, ...] = ()  # `wrt` may name these. With none, there is no `_backward`.
+    # If it is linear in the first array, that array's gradient needs only its shape.
+    is_linear: bool = False
+    # These arrays may come in any of the forms that a pooling operator's boxes can.
     box_kinds: dict[str, BoxKind] = field(default_factory=dict)
-    results: Any = None  # the named tuple, if there are several
+    results: Any = None  # This is the named tuple of its results, if there are several.
 
 
 Record = Operator | ArrayOperator

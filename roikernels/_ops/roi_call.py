@@ -1,4 +1,4 @@
-"""What every RoI operator does around its engine, forward and backward."""
+"""Every RoI operator takes these steps around its engine, forward and backward."""
 
 from math import prod
 from typing import Any
@@ -17,12 +17,12 @@ from roikernels._core.types import (
     sum_type,
 )
 from roikernels._inputs import arrays, options
-from roikernels._inputs.box_forms import Regions, gradient_in_form, read_form
+from roikernels._inputs.box_forms import BoxArguments, gradient_in_form, read_form
 from roikernels._inputs.boxes import read_boxes
 from roikernels._inputs.features import (
     MAP_RANKS,
     Features,
-    Outline,
+    FeatureSpec,
     check_result_shape,
     order_of,
     read_features,
@@ -34,7 +34,7 @@ from roikernels._ops.record import Operator
 
 
 class RoiCall(Call):
-    """One checked call of an RoI operator. A backward call has one item in `grad_output`."""
+    """This is one checked call of an RoI operator. A backward call also passes `grad_output`."""
 
     __slots__ = (
         "form",
@@ -52,7 +52,7 @@ class RoiCall(Call):
         operator: Operator,
         geometry: RoiGeometry,
         x: Any,
-        regions: Regions,
+        regions: BoxArguments,
         channel_axis: int,
         *grad_output: Any,
     ) -> None:
@@ -62,7 +62,7 @@ class RoiCall(Call):
         if grad_output:
             self.grad = grad = read_features(grad_output[0], "grad_output", channel_axis, MAP_RANKS)
             first = read_features_or_shape(given, name, channel_axis, MAP_RANKS, grad)
-            anchor = grad if isinstance(first, Outline) else first
+            anchor = grad if isinstance(first, FeatureSpec) else first
         else:
             first = anchor = read_features(given, name, channel_axis, MAP_RANKS)
         Call.__init__(self, anchor, channel_axis, order_of(first))
@@ -84,7 +84,7 @@ class RoiCall(Call):
         if grad_output:
             arrays.check_device(grad, "grad_output", self.runtime)
             check_result_shape(grad, "grad_output", shape, channel_axis)
-        else:  # before the boxes are read, for a broadcast array can hold any number
+        else:  # Check this before reading the boxes, since a broadcast array can hold any number.
             check_result_size(shape, self.result_type, channel_axis)
         self.offsets = None if regions.offsets is None else self._read_offsets(regions.offsets)
 
@@ -93,7 +93,7 @@ class RoiCall(Call):
         self.job = RoiJob(geometry, boxes, None, shapes, shape, real, self.channels_last)
 
     def _read_pyramid(self, x: Any, is_backward: bool) -> tuple[Shape, ...]:
-        """Read the maps after the first. Returns the shapes of all."""
+        """Read the maps after the first, and return the shapes of all."""
         maps, axis = self.maps, self.channel_axis
         first, shapes = maps[0], [maps[0].shape]
         level: Features
@@ -112,7 +112,7 @@ class RoiCall(Call):
                 raise TypeError(
                     f"{name} must have the type of x[0], {first.dtype}, got {level.dtype}"
                 )
-            if not isinstance(level, Outline):
+            if not isinstance(level, FeatureSpec):
                 arrays.check_device(level, name, self.runtime, "x[0]")
             maps.append(level)
             shapes.append(level.shape)
@@ -140,15 +140,16 @@ class RoiCall(Call):
         return self.backend.roi_engine(job)
 
     def readable_maps(self) -> list[Array]:
-        """The maps, of which none is an `Outline`."""
+        """Return the maps as the engines read them. The call must have their values."""
         maps: list[Any] = self.maps
         dtype = self.result_type if self.operator.maximum else averaged_type(maps[0].dtype)
-        if self.backend.reads_views and maps[0].dtype.kind in "iu":  # boxes may cover little
+        # Boxes may cover little, so convert nothing.
+        if self.backend.reads_views and maps[0].dtype.kind in "iu":
             dtype = native_type(maps[0].dtype)
         return [self.features(x, dtype) for x in maps]
 
     def forward(self, out: Any, extras: tuple[Array, ...] = ()) -> Any:
-        """The pooled result alone. The engine writes `extras` too."""
+        """Return the pooled result, and let the engine also write `extras`."""
         if out is None:
             result, target = self.allocate(self.shape, self.result_type)
         else:
@@ -161,7 +162,7 @@ class RoiCall(Call):
         return arrays.native(result)
 
     def results(self, out: Any) -> Any:
-        """What the public function returns."""
+        """Return the pooled result, in a named tuple with the extras if there are any."""
         if not self.operator.extras:
             return self.forward(out)
         extras, targets = [], []
@@ -176,7 +177,7 @@ class RoiCall(Call):
         return self.operator.results(self.forward(out, tuple(targets)), *extras)
 
     def gradients(self, names: list[str], argmax: Array | None = None) -> dict[str, Any]:
-        """A list of maps for "x" and one array for any other name. `argmax` spares a search."""
+        """Return each named gradient. That of "x" is a list of maps. `argmax` saves a search."""
         dtype, job = self.maps[0].dtype, self.job
         must_search = self.operator.maximum and argmax is None
         other = None
@@ -212,6 +213,7 @@ class RoiCall(Call):
         return gradients
 
     def _search(self, engine: RoiEngine[Any]) -> Array:
+        """Return the position of each maximum."""
         images, _, *sides = self.job.shapes[0]
         dtype = INT32 if images * prod(sides) < 2**31 else INT64
         argmax = self.scratch(self.shape, dtype, self.channels_last)
@@ -223,7 +225,7 @@ def pool(
     operator: Operator,
     geometry: RoiGeometry,
     x: Any,
-    regions: Regions,
+    regions: BoxArguments,
     channel_axis: Any,
     out: Any = None,
 ) -> Any:
@@ -236,10 +238,11 @@ def pool_backward(
     geometry: RoiGeometry,
     grad_output: Any,
     x: Any,
-    regions: Regions,
+    regions: BoxArguments,
     channel_axis: int,
     wrt: Any,
 ) -> Any:
+    """Run an RoI operator backward, and return the gradients that `wrt` names."""
     names = options.gradient_names(wrt, operator.gradients)
     call = RoiCall(operator, geometry, x, regions, channel_axis, grad_output)
     gradients = call.gradients(names)

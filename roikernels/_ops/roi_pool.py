@@ -1,11 +1,11 @@
-"""Fast R-CNN's maximum pooling."""
+"""This operator is Fast R-CNN's maximum pooling."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from roikernels._geometry.whole_pixels import BinMax
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
@@ -51,7 +51,7 @@ def roi_pool(
            [13., 15.]])
     """
     geometry = describe_bin_max(output_size, spatial_scale)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(ROI_POOL, geometry, x, regions, channel_axis, out)
 
 
@@ -81,5 +81,5 @@ def roi_pool_backward(
     array([[[[0., 1., 0., 0.]]]])
     """
     geometry = describe_bin_max(output_size, spatial_scale)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(ROI_POOL, geometry, grad_output, x, regions, channel_axis, wrt)

@@ -1,11 +1,11 @@
-"""RoIAlign of rotated boxes."""
+"""This operator runs RoIAlign of rotated boxes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from roikernels._geometry.warps import Rotated
 from roikernels._inputs import options
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops.record import Operator
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import pool, pool_backward
@@ -69,7 +69,7 @@ def roi_align_rotated(
            [12.5,  4.5]])
     """
     geometry = describe_rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool(ROI_ALIGN_ROTATED, geometry, x, regions, channel_axis, out)
 
 
@@ -102,5 +102,5 @@ def roi_align_rotated_backward(
     array([[[[0.5, 0.5, 0. , 0. ]]]])
     """
     geometry = describe_rotated(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
-    regions = Regions(boxes, image_index, boxes_per_image)
+    regions = BoxArguments(boxes, image_index, boxes_per_image)
     return pool_backward(ROI_ALIGN_ROTATED, geometry, grad_output, x, regions, channel_axis, wrt)

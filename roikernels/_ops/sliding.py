@@ -1,4 +1,4 @@
-"""Pooling over sliding windows, in one to three dimensions."""
+"""These operators pool over sliding windows, in one to three dimensions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,7 @@
-"""What every window operator does around its engine, forward and backward.
+"""Every window operator takes these steps around its engine, forward and backward.
 
-The functions take the operator's options as the arguments of its `describe`, after the rank, or
-else already described.
+`given` is either the options, in the order that the operator's `describe` takes them, or what
+`describe` has already made of them.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from roikernels._inputs import arrays, options
 from roikernels._inputs.features import (
     WINDOW_RANKS,
     Features,
-    Outline,
+    FeatureSpec,
     check_result_shape,
     order_of,
     read_features,
@@ -31,7 +31,7 @@ Given = tuple[Any, ...] | Sliding | Adaptive
 
 
 class WindowCall(Call):
-    """One checked call of a window operator."""
+    """This is one checked call of a window operator."""
 
     __slots__ = ("shape", "window", "x")
 
@@ -45,6 +45,7 @@ class WindowCall(Call):
         self.shape = (*x.shape[:2], *[axis.outputs for axis in self.window.axes])
 
     def check_beside(self, array: Array, name: str, shape: Shape) -> None:
+        """Check that another array of the call has the given shape and the device of `x`."""
         arrays.check_device(array, name, self.runtime)
         check_result_shape(array, name, shape, self.channel_axis)
 
@@ -74,6 +75,7 @@ def pool(
     out: Any,
     return_indices: bool = False,
 ) -> Any:
+    """Run a window operator forward, and return what its public function does."""
     channel_axis = options.channel_axis(channel_axis)
     source = read_features(x, "x", channel_axis, WINDOW_RANKS)
     call = WindowCall(operator, given, source, channel_axis, source)
@@ -99,7 +101,7 @@ def _backward_call(
     channel_axis = options.channel_axis(channel_axis)
     grad = read_features(gradient, name, channel_axis, WINDOW_RANKS)
     features = read_features_or_shape(x, "x", channel_axis, WINDOW_RANKS, grad)
-    anchor = grad if isinstance(features, Outline) else features
+    anchor = grad if isinstance(features, FeatureSpec) else features
     return WindowCall(operator, given, features, channel_axis, anchor), grad
 
 
@@ -112,6 +114,7 @@ def pool_backward(
     wrt: Any,
     indices: Any = None,
 ) -> Any:
+    """Return the gradient of `x`. A maximum without `indices` searches for them first."""
     names = options.gradient_names(wrt, operator.gradients)
     call, grad = _backward_call(operator, given, grad_output, "grad_output", x, channel_axis)
     call.check_beside(grad, "grad_output", call.shape)
@@ -143,7 +146,7 @@ def _read_indices(call: WindowCall, value: Any) -> Array:
 def pool_double_backward(
     operator: Operator, given: Given, grad_grad_input: Any, x: Any, channel_axis: int
 ) -> Any:
-    """Averaging is linear, so this is the forward call in the type and order of `x`."""
+    """Pool `grad_grad_input` in the type and order of `x`, since an average is linear."""
     name = "grad_grad_input"
     call, source = _backward_call(operator, given, grad_grad_input, name, x, channel_axis)
     call.check_beside(source, name, call.x.shape)

@@ -14,8 +14,8 @@ import roikernels
 from roikernels._inputs import options
 from roikernels._inputs.box_forms import is_set_of_boxes
 from roikernels._ops.operators import RECORDS
-from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.record import Record
+from roikernels._ops.shape_only import SHAPE_ONLY
 from roikernels.jax import _callbacks
 
 Arrays = dict[str, Any]
@@ -64,7 +64,7 @@ def _is_on_host(value: Any) -> bool:
 
 
 def _outline(array: Any) -> Any:
-    return OUTLINES.array(array.shape, np.dtype(array.dtype))
+    return SHAPE_ONLY.array(array.shape, np.dtype(array.dtype))
 
 
 def _read(operator: Record, name: str, value: Any) -> Any:

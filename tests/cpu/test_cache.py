@@ -87,13 +87,13 @@ def digests():
     """Of one kernel of each engine. A shared loop gets its engine's tuple, as in a call."""
     gather, spread = engine("boxes.gathering")._gather, engine("boxes.spreading")._spread
     kernels = {
-        "separable": (gather, engine("separable.engine").Pooling),
-        "separable_backward": (spread, engine("separable.engine").Pooling),
-        "bin_max": (gather, engine("bin_max.engine").Maxima),
-        "warp": (gather, engine("warp.engine").Warping),
+        "separable": (gather, engine("separable").Pooling),
+        "separable_backward": (spread, engine("separable").Pooling),
+        "bin_max": (gather, engine("bin_max").Maxima),
+        "warp": (gather, engine("warp").Warping),
         "pictures": (engine("crop.sampling").sample_warped, None),
         "taps": (engine("geometry.upright").tabulate, None),
-        "deformable": (engine("deformable.engine")._deform, None),
+        "deformable": (engine("deformable")._deform, None),
         "window": (engine("window.lines").pool, None),
     }
     found = {}
@@ -110,12 +110,12 @@ def digests():
         ("_geometry/windows.py", "window"),
         ("_geometry/precise.py", "taps"),
         ("_geometry/align.py", ""),
-        ("separable/engine.py", "separable separable_backward"),
-        ("bin_max/engine.py", "bin_max"),
-        ("deformable/engine.py", "deformable"),
+        ("separable/__init__.py", "separable separable_backward"),
+        ("_numba/bin_max.py", "bin_max"),
+        ("_numba/deformable.py", "deformable"),
         ("grids.py", "warp pictures"),
         ("boxes/taps.py", "separable separable_backward bin_max taps"),
-        ("copying/engine.py", "separable separable_backward bin_max warp"),
+        ("_numba/copying.py", "separable separable_backward bin_max warp"),
     ],
 )
 def test_an_edit_makes_stale_just_the_kernels_that_use_it(monkeypatch, edited, stale):
@@ -126,7 +126,7 @@ def test_an_edit_makes_stale_just_the_kernels_that_use_it(monkeypatch, edited, s
 
 def test_an_imported_constant_counts_as_source(monkeypatch):
     before = digests()
-    monkeypatch.setattr(engine("warp.engine"), "LEAST_DEPTH", 0.5)
+    monkeypatch.setattr(engine("warp"), "LEAST_DEPTH", 0.5)
     assert [name for name, digest in digests().items() if digest != before[name]] == ["warp"]
 
 

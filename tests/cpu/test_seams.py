@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from roikernels._geometry import align, batches
-from roikernels._numpy import indexing, separable, tiling
+from roikernels._geometry import align
+from roikernels._numpy import geometry, indexing, separable, tiling
 from tests.backends import BACKENDS
 from tests.operators.arrays import LAYOUTS, assert_close, both_orders
 from tests.operators.calls import on_cpu
@@ -37,7 +37,7 @@ def test_many_small_boxes_on_a_large_map(backend, name, count, tallest):
 @both_orders
 @for_each(ROI_OPERATORS)
 def test_boxes_in_many_batches(backend, name, layout, monkeypatch):
-    monkeypatch.setattr(batches, "_BUDGET", 12)
+    monkeypatch.setattr(geometry, "_BUDGET", 12)
     if backend.name == "numba":
         monkeypatch.setattr("roikernels._numba.geometry._BUDGET", 150)
     monkeypatch.setattr(align, "_SAMPLES_AT_ONCE", 5)
@@ -49,7 +49,7 @@ def test_boxes_in_many_batches(backend, name, layout, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float16", "uint8"])
 @for_each(["prroi_pool-sensitive", "psroi_pool-torchvision", "roi_align_rotated-legacy"])
 def test_boxes_in_many_parts(backend, name, dtype, monkeypatch):
-    monkeypatch.setattr(batches, "_BUDGET", 4)
+    monkeypatch.setattr(geometry, "_BUDGET", 4)
     example(name, dtype).check(backend)
 
 
@@ -86,9 +86,6 @@ def test_a_dilated_window_that_reaches_past_a_vector(backend):
 @pytest.fixture(params=[1, 40, 700])
 def small_tiles(request, monkeypatch):
     monkeypatch.setattr(tiling, "_TILE_ELEMENTS", request.param)
-    tiling._sides.cache_clear()
-    yield
-    tiling._sides.cache_clear()
 
 
 WINDOWS = [(name, {}) for name in VARIANTS if name.partition("-")[0] in WINDOW_OPERATORS] + [

@@ -1,1 +1,1 @@
-"""What the box engines share: the loops over boxes, forward and backward."""
+"""The RoI engines share these loops over boxes, forward and backward."""

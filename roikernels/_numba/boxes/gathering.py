@@ -1,4 +1,4 @@
-"""The loop around every RoI engine that reads the features: `visit_box(k)` for each box k.
+"""Every RoI engine reads the features through this loop, which calls `visit_box` on each box.
 
 The maps are (N, C * groups, H, W) and the crops (K, C, PH, PW). A thread owns, for a run of boxes,
 one group and one block of channels of their crops.
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import DType, HostArray
 from roikernels._core.layout import has_channels_last
 from roikernels._core.types import INT64
-from roikernels._geometry.batches import Batch
 from roikernels._numba.boxes.slabs import (
     BOTTOM,
     LEFT,
@@ -35,35 +35,34 @@ from roikernels._numba.boxes.slabs import (
     slab_of,
 )
 from roikernels._numba.copying import AHEAD, in_order, transpose
-from roikernels._numba.jit import inline, kernel, plain
+from roikernels._numba.jit import as_int64, inline, kernel
 from roikernels._numba.simd.memory import BLOCK, assign, get, workspace
-from roikernels._numba.simd.runs import lanes_for
-from roikernels._numba.simd.vectors import Lanes, Vector, lanes_of, zeros
+from roikernels._numba.simd.vectors import Lanes, Vector, lanes_for, lanes_of, zeros
 from roikernels._numba.threads import run_shared, threads_for
 
-_STRETCH = 32  # pixels of a row that are transposed together, where boxes are sparse
-_RUN = 1024  # and about as many where they are dense, since short runs defeat the prefetcher
-_STAGING_COST = 0.3  # of transposing an element, against fetching it alone
+_STRETCH = 32  # Where boxes are sparse, this many pixels of a row are transposed together.
+_RUN = 1024  # Where they are dense about this many are, since short runs defeat the prefetcher.
+_STAGING_COST = 0.3  # Transposing an element costs this share of fetching it alone.
 
 
 class GatherPlan(NamedTuple):
-    """An item is a run of boxes, one group or all, and `block` channels."""
+    """A work item is a run of boxes, one group or all, and `block` channels."""
 
     run: int
     image: HostArray
     extents: HostArray
     groups: int
     block: int
-    ring_rows: int  # a power of two; 0 reads in place
-    shift: int  # log2 of the pixels in a stretch
-    band: int  # rows that are transposed together: a power of two, and 1 unless they are whole
+    ring_rows: int  # This is a power of two, or 0 to read in place.
+    shift: int  # A stretch has 2**shift pixels.
+    band: int  # This many rows are transposed together: a power of two if they are whole, else 1.
     writes_crops: bool
 
 
 def visit_box(
     geometry: Any, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, scratch: HostArray
 ) -> None:
-    """What an engine does with one box. `part` numbers the group and the block of channels."""
+    """Do an engine's work on one box. `part` numbers the group and the block of channels."""
     raise NotImplementedError
 
 
@@ -73,7 +72,7 @@ def _stage(
 ) -> Slab:
     """Bring a box's pixels into the ring. `held` says where each stretch came from, plus 1."""
     extents, mask = plan.extents, max(plan.ring_rows - 1, 0)
-    ahead = plain(AHEAD) if x.width >> plan.shift == 0 else 2 * x.per_row
+    ahead = as_int64(AHEAD) if x.width >> plan.shift == 0 else 2 * x.per_row
     first, stop = extents[k, LEFT] >> plan.shift, -(-extents[k, RIGHT] >> plan.shift)
     for y in range(extents[k, TOP] & -plan.band, extents[k, BOTTOM], plan.band):
         for stretch in range(first, stop):
@@ -87,7 +86,9 @@ def _stage(
                 transpose(
                     x.data, at, x.per_channel, ring, to, lanes, source.channels, pixels, ahead
                 )
-    return Slab(ring, plain(0), plain(0), mask, x.width * lanes, lanes, plain(1), source.channels)
+    return Slab(
+        ring, as_int64(0), as_int64(0), mask, x.width * lanes, lanes, as_int64(1), source.channels
+    )
 
 
 @kernel
@@ -104,11 +105,11 @@ def _gather(
     buffer: HostArray | None,
     scratch: HostArray,
 ) -> None:
-    """Without a ring the maps are read in place, and without a buffer so are the crops."""
-    step, bins = plain(len(lanes)), crops.rows * crops.columns
+    """Visit each item's boxes. Without a ring or a buffer, maps or crops are used in place."""
+    step, bins = as_int64(len(lanes)), crops.rows * crops.columns
     block = plan.block if ring is None else step
     blocks = -(-x.channels // block)
-    staged = 0  # channels, which must match too: a view's blocks can start at one address
+    staged = 0  # The ring holds this many channels. Addresses alone can repeat in a view.
     for item in range(first, stop):
         run, part = divmod(item, x.groups // plan.groups * blocks)
         group, channel = part // blocks, part % blocks * block
@@ -127,21 +128,31 @@ def _gather(
             planes = (crops.box[k] * x.channels + channel) * bins
             if buffer is not None and not plan.writes_crops:
                 transpose(
-                    crops.data, planes, bins, buffer, plain(0), step, count, bins, plain(AHEAD)
+                    crops.data,
+                    planes,
+                    bins,
+                    buffer,
+                    as_int64(0),
+                    step,
+                    count,
+                    bins,
+                    as_int64(AHEAD),
                 )
             visit_box(geometry, k, part, slab, crop, zeros(lanes), scratch)
             if buffer is not None and plan.writes_crops:
-                transpose(buffer, plain(0), step, crops.data, planes, bins, bins, count, plain(0))
+                transpose(
+                    buffer, as_int64(0), step, crops.data, planes, bins, bins, count, as_int64(0)
+                )
 
 
 class Gathering:
-    """The plan for one batch. With VECTOR_CHANNELS, position-sensitive crops are channels-last."""
+    """This plans one batch. Position-sensitive crops of many channels must be channels-last."""
 
     def __init__(
         self, batch: Batch[Any], x: HostArray, crops: HostArray, summary: Summary, dtype: DType
     ) -> None:
         maps, image = maps_of(x, crops.shape[1]), batch.image
-        images = min(image.item(-1) - image.item(0) + 1, len(image))  # a guess is enough
+        images = min(image.item(-1) - image.item(0) + 1, len(image))  # A guess is enough.
         whole, reads = images * maps.height * maps.width, summary.reads / maps.groups
         is_wide = maps.channels >= VECTOR_CHANNELS
         if is_wide and 1 not in (maps.per_channel, maps.per_pixel) and reads > x[:, 0].size / 4:
@@ -168,7 +179,8 @@ class Gathering:
                 self.shift = _STRETCH.bit_length() - 1
             elif maps.per_row == maps.width:
                 self.band = 1 << (_RUN // maps.width).bit_length()
-            bands = (summary.tallest + 2 * self.band - 2) // self.band  # that a box can meet
+            # A box can meet this many bands.
+            bands = (summary.tallest + 2 * self.band - 2) // self.band
             self.ring_rows = self.band << max(bands - 1, 0).bit_length()
 
     def run(self, geometry: Any, writes_crops: bool = True, scratch: Any = (0, np.int8)) -> None:

@@ -1,13 +1,10 @@
-"""What the RoI engines see of an array: a slab of some channels, which vectors run across."""
+"""An RoI kernel sees an array one slab at a time: a few channels, which its vectors span."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
-from roikernels._core.device import DType, HostArray, Shape
-from roikernels._core.layout import is_dense
+from roikernels._core.device import DType, HostArray
 from roikernels._core.types import FLOAT64, LONG_SUM, sum_type
-from roikernels._numba.jit import inline, kernel, plain
+from roikernels._numba.jit import as_int64, inline, kernel
 from roikernels._numba.simd.memory import (
     LINE,
     flat,
@@ -19,10 +16,10 @@ from roikernels._numba.simd.memory import (
 )
 from roikernels._numba.simd.vectors import Vector, width
 
-# The columns of a geometry's `extents`: half-open ranges that hold the pixels that a box reads, how
-# many reads it makes, and the terms in its longest sum.
+# These are the columns of a geometry's `extents`. They give the half-open ranges of the pixels that
+# a box reads, how many reads it makes, and the number of terms in its longest sum.
 TOP, BOTTOM, LEFT, RIGHT, READS, LONGEST, COLUMNS = range(7)
-VECTOR_CHANNELS = 8  # fewer do not repay being transposed into lanes
+VECTOR_CHANNELS = 8  # Fewer channels do not repay being transposed into lanes.
 BinRange = tuple[int, int, int, int]  # top, bottom, left, right
 
 
@@ -35,7 +32,7 @@ class Slab(NamedTuple):
     data: HostArray
     base: int
     bin: int
-    row_mask: int  # wraps the rows of a ring; -1 otherwise
+    row_mask: int  # This wraps the rows of a ring buffer, and is -1 otherwise.
     row: int
     pixel: int
     lane: int
@@ -43,24 +40,27 @@ class Slab(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """Some of a box's bins. Channel c of bin (i, j) is at base + (i * PW + j) * bin + c * lane."""
+    """This holds some of a box's bins.
+
+    Channel c of bin (i, j) is at base + (i * PW + j) * bin + c * lane.
+    """
 
     data: HostArray
     base: int
     bin: int
     lane: int
-    end: int  # up to here a store may overreach, because what follows is written later
+    end: int  # A store may run on up to here, because what follows is written later.
     top: int
     bottom: int
     left: int
     right: int
     columns: int  # PW
     crops: HostArray
-    wanted: int  # where the planes start in `crops` that a buffer is next copied to or from, or -1
+    wanted: int  # The next box's planes start here in `crops`, or it is -1. They are prefetched.
 
 
 class Maps(NamedTuple):
-    """An (N, channels * groups, H, W) with any strides. With several groups, each serves a bin."""
+    """This is (N, channels * groups, H, W) with any strides. With groups, each serves a bin."""
 
     data: HostArray
     origin: int
@@ -75,13 +75,13 @@ class Maps(NamedTuple):
     groups: int
 
     def interleaved_step(self) -> int:
-        """The elements in a picture's pixel, if its channels are side by side. Else 1."""
+        """Return the elements in a picture's pixel if its channels are adjacent, else 1."""
         is_interleaved = abs(self.per_channel) == 1 and 1 < self.channels <= self.per_pixel <= 4
         return self.per_pixel if is_interleaved else 1
 
 
 class Summary(NamedTuple):
-    """Of the extents of a batch."""
+    """These totals and maxima of a batch's extents decide how it is run."""
 
     reads: float
     area: float
@@ -95,7 +95,7 @@ class Summary(NamedTuple):
 
 
 class Crops(NamedTuple):
-    """A dense (K, C, PH, PW), and the row in it of each box of a batch."""
+    """This is a dense (K, C, PH, PW), with the row in it of each box of a batch."""
 
     data: HostArray
     box: HostArray
@@ -105,29 +105,23 @@ class Crops(NamedTuple):
 
 
 def has_channels_innermost(array: HostArray) -> bool:
-    """Of a dense array. That holds in either order if there is one pixel or one channel."""
+    """Say whether an array is dense with channels last, as one pixel or channel always is."""
     return array.transpose(0, 2, 3, 1).flags.c_contiguous
 
 
 def maps_of(x: HostArray, channels: int) -> Maps:
-    memory, facts = _layout(x.shape, x.strides, x.itemsize, channels)
-    return Maps(memory(x), *facts)
-
-
-@lru_cache(maxsize=64)
-def _layout(
-    shape: Shape, strides: Shape, itemsize: int, channels: int
-) -> tuple[Callable[[HostArray], HostArray], Shape]:
-    _, planes, height, columns = shape
-    per_image, per_group, per_row, per_pixel = (step // itemsize for step in strides)
+    """Describe `x` to the kernels, for crops with that many channels."""
+    _, planes, height, columns = x.shape
+    per_image, per_group, per_row, per_pixel = [step // x.itemsize for step in x.strides]
     # An axis of one element can have any stride.
     per_group = per_group if planes > 1 else 1
     per_pixel = per_pixel if columns > 1 else planes if per_group == 1 else 1
     per_row, groups = per_row if height > 1 else columns * per_pixel, planes // (channels or 1) or 1
-    is_plain = 0 in shape or any(is_dense(shape, strides, itemsize, last) for last in (False, True))
     steps = per_image, per_group, per_group * groups, per_row, per_pixel
-    origin = 0 if is_plain else origin_of(shape, strides, itemsize)
-    return flat if is_plain else spanned, (origin, *steps, height, columns, channels, groups)
+    if x.flags.c_contiguous or has_channels_innermost(x):
+        return Maps(flat(x), 0, *steps, height, columns, channels, groups)
+    origin = origin_of(x.shape, x.strides, x.itemsize)
+    return Maps(spanned(x), origin, *steps, height, columns, channels, groups)
 
 
 @kernel
@@ -155,13 +149,13 @@ def crops_of(array: HostArray, box: HostArray) -> Crops:
 
 @inline
 def slab_of(x: Maps, image: int, group: int, groups: int, channel: int, count: int) -> Slab:
-    """`groups` is 1, or all of them."""
+    """Return `count` channels of one image in place. `groups` is 1, or all of them."""
     base = x.origin + image * x.per_image + group * x.per_group + channel * x.per_channel
     return Slab(
         x.data,
         base,
         x.per_group * (groups > 1),
-        plain(-1),
+        as_int64(-1),
         x.per_row,
         x.per_pixel,
         x.per_channel,
@@ -171,8 +165,9 @@ def slab_of(x: Maps, image: int, group: int, groups: int, channel: int, count: i
 
 @inline
 def bins_of_group(crops: Crops, x: Maps, group: int, groups: int) -> BinRange:
+    """Return the bins that read one group of channels, or all bins if all groups are taken."""
     if groups == x.groups:
-        return plain(0), crops.rows, plain(0), crops.columns
+        return as_int64(0), crops.rows, as_int64(0), crops.columns
     top, left = group // crops.columns, group % crops.columns
     return top, top + 1, left, left + 1
 
@@ -188,9 +183,9 @@ def crop_of(
     lanes: int,
     following: int,
 ) -> Crop:
-    """The box's bins in `buffer`, or without one in place. The box `following` is copied next."""
-    plane, wanted = crops.rows * crops.columns, plain(-1)
-    data, start, step, lane, end = crops.data, plain(0), lanes, plain(1), plain(0)
+    """Return a box's bins in `buffer`, or else in place. The box `following` comes next."""
+    plane, wanted = crops.rows * crops.columns, as_int64(-1)
+    data, start, step, lane, end = crops.data, as_int64(0), lanes, as_int64(1), as_int64(0)
     if buffer is not None:
         data, end = buffer, buffer.size
         wanted = (get(crops.box, following) * x.channels + channel) * plane
@@ -207,8 +202,8 @@ def crop_of(
 
 
 @inline
-def anticipate(crop: Crop, number: int, like: Vector) -> None:
-    """Fetch one bin's share of the planes that are wanted next, while the sums go on."""
+def prefetch_next_crop(crop: Crop, number: int, like: Vector) -> None:
+    """Prefetch one bin's share of the next box's planes, while this box is summed."""
     if crop.wanted >= 0:
         prefetch(crop.crops, crop.wanted + number * width(like))
         prefetch(crop.crops, crop.wanted + number * width(like) + LINE)
@@ -218,13 +213,13 @@ def anticipate(crop: Crop, number: int, like: Vector) -> None:
 def put(crop: Crop, number: int, channel: int, channels: int, value: Vector) -> None:
     """Write a vector of bin `number`. Bins must be written in order."""
     at = crop.base + number * crop.bin + offset_of(channel, crop.lane, value)
-    anticipate(crop, number, value)
+    prefetch_next_crop(crop, number, value)
     store(crop.data, at, value, max(channels - channel, crop.end - at))
 
 
 @inline
 def offset_of(channel: int, lane: int, like: Vector) -> int:
-    """Wider vectors take several steps only through channels that are side by side."""
+    """Return where a channel starts. Vectors of several lanes only meet adjacent channels."""
     return channel * lane if width(like) == 1 else channel
 
 

@@ -1,4 +1,4 @@
-"""The loop around every RoI engine that writes the features' gradient.
+"""Every RoI engine writes the features' gradient through this loop.
 
     grad_x[n] = the sum of `spread_box(k)` over the boxes k of image n
 
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT64, MOST_TERMS
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import in_float64
 from roikernels._numba.boxes.slabs import (
     BOTTOM,
@@ -38,37 +38,36 @@ from roikernels._numba.boxes.slabs import (
     summarise,
 )
 from roikernels._numba.copying import AHEAD, transpose
-from roikernels._numba.jit import inline, kernel, plain, routine
-from roikernels._numba.simd.memory import fetch, store, workspace
-from roikernels._numba.simd.runs import clear, lanes_for
-from roikernels._numba.simd.vectors import Lanes, Vector, filled, fma, lanes_of, zeros
+from roikernels._numba.jit import as_int64, inline, kernel, routine
+from roikernels._numba.simd.memory import clear, fetch, store, workspace
+from roikernels._numba.simd.vectors import Lanes, Vector, filled, fma, lanes_for, lanes_of, zeros
 from roikernels._numba.threads import run_shared
 
 _BAND_BYTES = 2**19
-_LEAST_ROWS = 8  # a box is set up again in every band that it crosses
+_LEAST_ROWS = 8  # A box is set up again in every band that it crosses.
 _SHIFT = 4
-_STRIP = 1 << _SHIFT  # columns
+_STRIP = 1 << _SHIFT  # A strip has this many columns.
 _TOTALS = (0.0,) * 8
 
 
 class SpreadPlan(NamedTuple):
-    """An item is an image, a band of `rows` rows, a group, and `block` channels."""
+    """A work item is an image, a band of `rows` rows, a group, and `block` channels."""
 
-    first_box: HostArray  # of each image, and then the end
+    first_box: HostArray  # Each image's boxes start here, and the last entry is the end.
     extents: HostArray
-    terms: HostArray  # the most that each box adds to one pixel
+    terms: HostArray  # Each box adds at most this many terms to one pixel.
     rows: int
     block: int
-    groups: int  # that an item takes: all, if they are interleaved, and else one
-    is_first: bool  # else the gradient holds earlier batches' sums
+    groups: int  # An item takes all groups if they are interleaved, and else one.
+    is_first: bool  # If false, the gradient already holds earlier batches' sums.
 
 
 class Strips(NamedTuple):
-    """A thread's record of the strips of its band. There are none if no sum can be long."""
+    """This tracks the strips of a thread's band. There are none if no sum can be long."""
 
-    terms: HostArray  # in the band itself
+    terms: HostArray  # This counts the terms that are not yet in the totals.
     has_totals: HostArray
-    totals: HostArray  # laid out as the band
+    totals: HostArray  # These are laid out as the band is.
 
 
 def spread_box(
@@ -86,6 +85,7 @@ def spread_box(
 
 @inline
 def add_to(slab: Slab, at: int, count: int, value: Vector, weight: float) -> None:
+    """Add `value * weight` to the first `count` channels at `at`."""
     store(slab.data, at, fma(value, weight, fetch(slab.data, at, 1, value)), count)
 
 
@@ -119,8 +119,9 @@ def _spread(
     strips: Strips,
     scratch: HostArray,
 ) -> None:
+    """Sum each item's band. Without `band` or `buffer`, the maps or crops are used in place."""
     blocks, bands = -(-x.channels // plan.block), -(-x.height // plan.rows)
-    bins, step = crops.rows * crops.columns, plain(len(lanes))
+    bins, step = crops.rows * crops.columns, as_int64(len(lanes))
     for item in range(first, stop):
         number, part = divmod(item, x.groups // plan.groups * blocks)
         group, channel = part // blocks, part % blocks * plan.block
@@ -131,30 +132,46 @@ def _spread(
         start, pixels = slab.base + top * slab.row, (bottom - top) * x.width
         if band is not None:
             row = x.width * step
-            slab = Slab(band, -top * row, plain(0), plain(-1), row, step, plain(1), step)
+            slab = Slab(band, -top * row, as_int64(0), as_int64(-1), row, step, as_int64(1), step)
         is_open = plan.is_first
         if is_open:
             at = slab.base + top * slab.row
             clear(slab.data, at, at + pixels * slab.pixel, filled(slab.data.dtype.type(0)))
-        for strip in range(len(strips.terms)):  # earlier batches count as a long sum
+        for strip in range(len(strips.terms)):  # Earlier batches count as a long sum.
             strips.terms[strip] = 0 if plan.is_first else MOST_TERMS
         for k in range(plan.first_box[image], plan.first_box[image + 1]):
             if plan.extents[k, TOP] >= bottom or plan.extents[k, BOTTOM] <= top:
                 continue
             if band is not None and not is_open:
                 transpose(
-                    x.data, start, x.per_channel, band, plain(0), step, count, pixels, plain(AHEAD)
+                    x.data,
+                    start,
+                    x.per_channel,
+                    band,
+                    as_int64(0),
+                    step,
+                    count,
+                    pixels,
+                    as_int64(AHEAD),
                 )
             is_open = True
             left, right = plan.extents[k, LEFT], plan.extents[k, RIGHT] + _STRIP - 1
             for strip in range(left >> _SHIFT, min(right >> _SHIFT, len(strips.terms))):
                 if strips.terms[strip] + plan.terms[k] > MOST_TERMS:
-                    _carry(slab, top, bottom, strips, strip, plain(0))
+                    _carry(slab, top, bottom, strips, strip, as_int64(0))
                 strips.terms[strip] += plan.terms[k]
             if buffer is not None:
                 planes = (crops.box[k] * x.channels + channel) * bins
                 transpose(
-                    crops.data, planes, bins, buffer, plain(0), step, count, bins, plain(AHEAD)
+                    crops.data,
+                    planes,
+                    bins,
+                    buffer,
+                    as_int64(0),
+                    step,
+                    count,
+                    bins,
+                    as_int64(AHEAD),
                 )
             crop = crop_of(
                 crops, x, k, own_bins, channel, buffer, step, min(k + 1, len(crops.box) - 1)
@@ -162,9 +179,11 @@ def _spread(
             spread_box(geometry, k, (top, bottom), slab, crop, zeros(lanes), scratch)
         for strip in range(len(strips.terms)):
             if strips.has_totals[strip]:
-                _carry(slab, top, bottom, strips, strip, plain(1))
+                _carry(slab, top, bottom, strips, strip, as_int64(1))
         if band is not None and is_open:
-            transpose(band, plain(0), step, x.data, start, x.per_channel, pixels, count, plain(0))
+            transpose(
+                band, as_int64(0), step, x.data, start, x.per_channel, pixels, count, as_int64(0)
+            )
 
 
 def spread(
@@ -177,7 +196,7 @@ def spread(
 ) -> None:
     """Write `grad_x`. `job` makes the engine's tuple from a batch's geometry.
 
-    `terms` is that of `Crowding`, and `scratch` the size of each thread's.
+    `terms` comes from `Crowding`, and each thread gets `scratch` elements of scratch.
     """
     # Strips are carried between boxes, which cannot help if one box alone has too many terms.
     with in_float64(grad_x, terms.item(terms.argmax()) > MOST_TERMS) as sums:

@@ -1,4 +1,4 @@
-"""Taps as kernels take them."""
+"""Kernels read the taps of upright boxes from these tables."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,13 @@ from roikernels._numba.simd.memory import get
 
 
 class BoxTaps(NamedTuple):
-    """A bin's pixels are on the map, rise, and do not repeat."""
+    """These are the taps of a batch. A bin's pixels are on the map, rise, and do not repeat."""
 
-    start: HostArray  # (boxes, PH + PW + 1): of each row bin, each column bin, and their end
+    start: HostArray  # (boxes, PH + PW + 1): where each row bin and column bin starts, then the end
     pixel: HostArray
     weight: HostArray
-    derivatives: HostArray | None  # (2, taps): of the weights, in the box's low and high edge
+    # (2, taps): how the weights change with the box's low and high edge
+    derivatives: HostArray | None
     rows: int
     columns: int
     extents: HostArray
@@ -21,6 +22,6 @@ class BoxTaps(NamedTuple):
 
 @inline
 def taps_of(taps: BoxTaps, k: int, number: int) -> tuple[int, int]:
-    """The range of taps of a row bin, or of a column bin if `taps.rows` is added to its number."""
+    """Return the range of taps of a row bin, or of column bin `number - taps.rows`."""
     at = k * (taps.rows + taps.columns + 1) + number
     return get(taps.start, at), get(taps.start, at + 1)

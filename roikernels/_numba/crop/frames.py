@@ -10,7 +10,7 @@ from roikernels._core.device import HostArray
 from roikernels._geometry.crops import BOX_CORNERS, FARTHEST
 from roikernels._numba.geometry.warps import from_unit_square
 from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
-from roikernels._numba.jit import inline, kernel, plain
+from roikernels._numba.jit import as_int64, inline, kernel
 from roikernels._numba.simd.memory import assign, get
 
 SCRATCH = 17  # an outline's eight numbers, and then a matrix as it was given
@@ -77,7 +77,7 @@ def tabulate(
     """
     numbers, is_narrow, keep_aspect, most_samples, height, width, images, tall, wide = rule
     columns, is_matrix, scratch = rows.shape[1], numbers % 3 == 0, matrices
-    is_plain, is_on_picture, samples = True, is_matrix, plain(0)
+    is_plain, is_on_picture, samples = True, is_matrix, as_int64(0)
     for k in range(len(rows)):
         at, first = SCRATCH + 9 * k, (k + 1) * columns - numbers
         index = (
@@ -93,13 +93,13 @@ def tabulate(
             assign(scratch, n + _GIVEN * is_matrix, value)
         is_sound = _invert(scratch, matrices, at, height, width) if is_matrix else True
 
-        turns, across, down, sides = plain(0), 0.0, 0.0, plain(0)
+        turns, across, down, sides = as_int64(0), 0.0, 0.0, as_int64(0)
         for n in range(0, 8, 2):
             x, y = get(scratch, n), get(scratch, n + 1)
             next_x, next_y = get(scratch, n + 2 & 7), get(scratch, n + 3 & 7)
             dx, dy = next_x - x, next_y - y
             turn = dx * (get(scratch, n + 5 & 7) - next_y) - dy * (get(scratch, n + 4 & 7) - next_x)
-            turns += plain(turn > 0) - plain(turn < 0)
+            turns += as_int64(turn > 0) - as_int64(turn < 0)
             half = np.sqrt(dx * dx + dy * dy) / 2
             across, down = (across, down + half) if n & 2 else (across + half, down)
             sides |= (x > -1) + 2 * (x < wide) + 4 * (y > -1) + 8 * (y < tall)
@@ -116,12 +116,12 @@ def tabulate(
             _stretch(scratch, matrices, at, height, used)
         for n in range(9):
             assign(matrix_out, 9 * k + n, get(matrices, at + n) if is_sound else 0.0)
-        each_v = plain(min(max(1.0, np.ceil(down / height - SAMPLE_SLACK)), most_samples))
-        each_u = plain(min(max(1.0, np.ceil(across / used - SAMPLE_SLACK)), most_samples))
+        each_v = as_int64(min(max(1.0, np.ceil(down / height - SAMPLE_SLACK)), most_samples))
+        each_u = as_int64(min(max(1.0, np.ceil(across / used - SAMPLE_SLACK)), most_samples))
         assign(width_out, k, used * is_sound)
         assign(grids, GRID * k + IMAGE, index if 0 <= index < images else 0.0)
         assign(grids, GRID * k + ROW_LENGTH, used * is_sound)
         assign(grids, GRID * k + EACH_V, each_v)
         assign(grids, GRID * k + EACH_U, each_u)
-        samples += each_v * each_u * plain(used)
+        samples += each_v * each_u * as_int64(used)
     return is_plain & is_on_picture, samples

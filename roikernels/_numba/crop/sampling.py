@@ -31,9 +31,8 @@ from roikernels._numba.grids import (
     ROW_LENGTH,
     is_within,
 )
-from roikernels._numba.jit import inline, kernel, plain
-from roikernels._numba.simd.memory import get, line_start, load, store
-from roikernels._numba.simd.runs import clear
+from roikernels._numba.jit import as_int64, inline, kernel
+from roikernels._numba.simd.memory import clear, get, line_start, load, store
 from roikernels._numba.simd.vectors import (
     Lanes,
     Vector,
@@ -232,7 +231,10 @@ def sample_warped(
     x, tables = Layout(*layout), line_start(scratch)
     zero = cast(0, lane_numbers(zeros(POSITIONS), scratch))
     clear(scratch, tables + ZEROS, tables + OFF, zero)
-    upper, lower = reading_of(x, plain(0), x.per_row < 0), reading_of(x, x.per_row, x.per_row > 0)
+    upper, lower = (
+        reading_of(x, as_int64(0), x.per_row < 0),
+        reading_of(x, x.per_row, x.per_row > 0),
+    )
     while first < stop:
         k, top = divmod(first, x.rows)
         bottom, at, box = min(top + stop - first, x.rows), SCRATCH + 9 * k, k
@@ -243,19 +245,19 @@ def sample_warped(
             min(get(grids, GRID * k + ROW_LENGTH), x.columns),
             x.origin + get(grids, GRID * k + IMAGE) * x.per_image,
         )
-        ahead = plain(ROWS_AHEAD * min(max(-99.0, get(matrices, at + 4)), 99.0)) * x.per_row
-        ahead += plain(ROWS_AHEAD * min(max(-99.0, get(matrices, at + 1)), 99.0)) * x.per_pixel
+        ahead = as_int64(ROWS_AHEAD * min(max(-99.0, get(matrices, at + 4)), 99.0)) * x.per_row
+        ahead += as_int64(ROWS_AHEAD * min(max(-99.0, get(matrices, at + 1)), 99.0)) * x.per_pixel
         for start in range(0, x.columns, STRETCH):
             count = min(max(used - start, 0), STRETCH)
             for i in range(top, bottom):
-                off, s, t = plain(ZEROS), plain(0), plain(0)
+                off, s, t = as_int64(ZEROS), as_int64(0), as_int64(0)
                 for sample in range(each_v * each_u if count else 0):
                     if bins is None:
                         u, v = start + ((s + 0.5) / each_u - 0.5), i + ((t + 0.5) / each_v - 0.5)
-                        own = u, v, plain(1)
+                        own = u, v, as_int64(1)
                     else:
                         own = float(start * each_u + s), float(i * each_v + t), each_u
-                    s, t = (s + 1, t) if s + 1 < each_u else (plain(0), t + 1)
+                    s, t = (s + 1, t) if s + 1 < each_u else (as_int64(0), t + 1)
                     off = _locate(
                         x, matrices, at, own, bins, count, off, tables, addresses, scratch, zero
                     )

@@ -32,9 +32,8 @@ from roikernels._numba.crop.sampling import (
     taps_at,
 )
 from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
-from roikernels._numba.jit import kernel, plain
-from roikernels._numba.simd.memory import get, line_start, load, store
-from roikernels._numba.simd.runs import clear
+from roikernels._numba.jit import as_int64, kernel
+from roikernels._numba.simd.memory import clear, get, line_start, load, store
 from roikernels._numba.simd.vectors import (
     Lanes,
     cast,
@@ -78,7 +77,9 @@ def sample_upright(
             get(grids, GRID * k + ROW_LENGTH),
             x.origin + get(grids, GRID * k + IMAGE) * x.per_image,
         )
-        ahead = plain(min(max(1.0, ROWS_AHEAD * get(matrices, at + 4) / each_v), 99.0)) * x.per_row
+        ahead = (
+            as_int64(min(max(1.0, ROWS_AHEAD * get(matrices, at + 4) / each_v), 99.0)) * x.per_row
+        )
         for start in range(0, x.columns, STRETCH):
             count = min(max(used - start, 0), STRETCH)
             for sample in range(each_u):
@@ -93,7 +94,7 @@ def sample_upright(
                     beside += load(scratch, tables + (OFF if sample else ZEROS) + n, zero)
                     store(scratch, tables + OFF + n, beside)
                     n += LANES
-            even, odd, taken = plain(-1), plain(-1), plain(LANES)
+            even, odd, taken = as_int64(-1), as_int64(-1), as_int64(LANES)
             for i in range(top, bottom):
                 above = 0.0
                 for sample in range(each_v if count else 0):
@@ -104,7 +105,7 @@ def sample_upright(
                         store(addresses, _ROWS, row)
                         store_planes(scratch, row_weights, (upper, lower, rest))
                         taken = 0
-                    y = plain(get(addresses, _ROWS + taken))
+                    y = as_int64(get(addresses, _ROWS + taken))
                     rises, falls = (
                         get(scratch, row_weights + taken),
                         get(scratch, row_weights + STRETCH + taken),

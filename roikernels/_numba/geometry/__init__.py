@@ -1,4 +1,4 @@
-"""The boxes of one map, in order and in batches. No box is too large for a batch.
+"""These functions sort one map's boxes into batches. No box is too large for a batch here.
 
 The calling thread sorts the boxes by counting. Their tables are shared among the threads.
 """
@@ -7,21 +7,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from roikernels._core.backend import HostBoxes
+from roikernels._core.backend import Batch, HostBoxes
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.types import INT32, INT64
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.warps import WarpGeometry
 from roikernels._numba.boxes.slabs import COLUMNS
 from roikernels._numba.boxes.taps import BoxTaps
 from roikernels._numba.geometry import upright, warps
 from roikernels._numba.grids import GRID, NO_MASK, Grids
-from roikernels._numba.jit import kernel, plain
+from roikernels._numba.jit import as_int64, kernel
 from roikernels._numba.simd.memory import assign, get
 from roikernels._numba.threads import run_shared
 
-_BUDGET = 2**19  # taps in a batch, which take 8 bytes each
+_BUDGET = 2**19  # A batch has this many taps, which take 8 bytes each.
 _NO_LEVELS = np.empty(0, INT64)
 
 
@@ -38,7 +37,8 @@ def _sort(
 ) -> tuple[int, int]:
     """Fill the table's rows: each box's number, its image, and where its taps start.
 
-    Returns how many are on the level, and their taps. An image's are sorted into bands of rows.
+    Return how many boxes are on the level, and how many taps they can have. They are sorted by
+    image, and then into bands of rows.
     """
     height, width, rows, columns, samples = sizes
     first_image = last_image = get(image, 0)
@@ -52,7 +52,9 @@ def _sort(
         for k in range(len(image)):
             if not len(levels) or get(levels, k) == level:
                 y = get(boxes, k * numbers + 1) * scale * bands / height
-                key = (get(image, k) - first_image) * bands + plain(min(max(y, 0.0), bands - 1.0))
+                key = (get(image, k) - first_image) * bands + as_int64(
+                    min(max(y, 0.0), bands - 1.0)
+                )
                 place = get(counts, key)
                 assign(counts, key, place + 1)
                 if is_placing:
@@ -71,7 +73,7 @@ def _sort(
             bins, side = (rows, height) if axis else (columns, width)
             # Neighbouring bins share three pixels, or more where float32 is coarse.
             shared = 3 + max(abs(low), abs(high)) * 2.0**-20
-            taps = plain(min(abs(high - low) + 2 * scale, side) + shared * bins) + 4
+            taps = as_int64(min(abs(high - low) + 2 * scale, side) + shared * bins) + 4
             room += min(taps, 2 * samples * bins) if samples else taps
     assign(table, 2 * stride + total, room)
     return total, room

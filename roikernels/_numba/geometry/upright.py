@@ -16,7 +16,7 @@ from roikernels._geometry.taps import UprightGeometry
 from roikernels._geometry.whole_pixels import BinMax, BinMean
 from roikernels._numba.boxes.slabs import BOTTOM, LEFT, LONGEST, READS, TOP
 from roikernels._numba.boxes.taps import BoxTaps
-from roikernels._numba.jit import implements, inline, kernel, plain
+from roikernels._numba.jit import as_int64, implements, inline, kernel
 from roikernels._numba.simd.memory import assign, get
 
 _pixels_under = inline(precise.pixels_under)
@@ -82,11 +82,11 @@ def _merged_samples(
     width = (one if is_held else size) / real(axis.bins)
     origin = low + real(number) * width
     samples = real(rule.samples) if rule.samples else max(np.ceil(width), zero)
-    t, stop, share = 0, plain(samples), one / samples
+    t, stop, share = 0, as_int64(samples), one / samples
     if stop > CLIP_MARGIN and not rule.samples:
         step = np.float64(width) / samples
-        t = plain(max(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0.0))
-        stop = plain(min(np.ceil((axis.side - origin) / step) + CLIP_MARGIN, stop))
+        t = as_int64(max(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0.0))
+        stop = as_int64(min(np.ceil((axis.side - origin) / step) + CLIP_MARGIN, stop))
 
     # Pixels rise, so only the sums of the last sample's two are still open.
     slot, last = tap - 2, -2
@@ -98,7 +98,7 @@ def _merged_samples(
         if not -1 <= position <= axis.side:
             continue
         clamped = min(max(position, zero), edge)
-        below = plain(clamped)
+        below = as_int64(clamped)
         gain = min(below - last, 2)
         slot, last = min(slot + gain, axis.end - 2), below
         stays, moves = np.float64(gain == 0), np.float64(gain == 1)
@@ -147,7 +147,7 @@ def _range_of_pixels(
         width = max(end - start + real(rule.added), real(1)) / real(axis.bins)
         low, high = np.floor(width * first) + start, np.ceil(width * last) + start
     side = real(axis.side - rule.trimmed)
-    pixel, stop = plain(min(max(low, real(0)), side)), plain(min(max(high, real(0)), side))
+    pixel, stop = as_int64(min(max(low, real(0)), side)), as_int64(min(max(high, real(0)), side))
     weight = real(1) / real(stop - pixel)
     while pixel < stop and tap < axis.end:
         assign(taps.pixel, tap, pixel)
@@ -168,7 +168,7 @@ def _mean_hats(
     low, high = axis.low * axis.scale, axis.high * axis.scale
     width = np.float64((high - low) / taps.weight.dtype.type(axis.bins)) if high > low else 0.0
     pixel, count = _pixels_under(low + number * width, width, np.float64(axis.side))
-    stop = min(tap + plain(count), axis.end)
+    stop = min(tap + as_int64(count), axis.end)
     while tap < stop:
         offset = (low - pixel) + number * width
         rise, fall = _half_hat(offset, width, -1.0), _half_hat(offset, width, 0.0)

@@ -13,7 +13,7 @@ from roikernels._geometry.warps import LEAST_DEPTH, Perspective, Rotated, WarpGe
 from roikernels._numba.boxes.slabs import LEFT, LONGEST, READS
 from roikernels._numba.geometry.upright import round_half_away
 from roikernels._numba.grids import GRID, IMAGE, clipped
-from roikernels._numba.jit import implements, inline, kernel, plain
+from roikernels._numba.jit import as_int64, implements, inline, kernel
 from roikernels._numba.simd.memory import assign, get
 
 Matrix = tuple[float, ...]  # all but the last of its nine numbers, which is 1 unless all are 0
@@ -64,15 +64,15 @@ def _rectify(rule: Quad, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> t
         bx, by = get(boxes, b) * scale, get(boxes, b + 1) * scale
         turn = (np.float64(bx) - ax) * (get(boxes, c + 1) * scale - np.float64(by))
         turn -= (np.float64(by) - ay) * (get(boxes, c) * scale - np.float64(bx))
-        turns += plain(turn > 0) - plain(turn < 0)
+        turns += as_int64(turn > 0) - as_int64(turn < 0)
         side = np.sqrt((bx - ax) * (bx - ax) + (by - ay) * (by - ay))
         across, down = (across, down + side) if n & 2 else (across + side, down)
-    one, zero = plain(1), plain(0)
+    one, zero = as_int64(1), as_int64(0)
     if abs(turns) != 4:
         return (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0), (one, one, zero, zero, zero, zero)
     columns = round_half_away(across / real(2) * real(rows - 1) / (down / real(2))) + 1
     if rule.keep_aspect and columns < used:
-        used = max(plain(columns), 2)
+        used = max(as_int64(columns), 2)
 
     x0, y0 = np.float64(get(boxes, at) * scale), np.float64(get(boxes, at + 1) * scale)
     x1, y1 = np.float64(get(boxes, at + 2) * scale), np.float64(get(boxes, at + 3) * scale)
@@ -90,13 +90,13 @@ def _turn(rule: Turned, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tu
     shift, least = real(0.5 * rule.aligned), real(-np.inf if rule.aligned else 1)
     x, y = get(boxes, at) * scale - shift, get(boxes, at + 1) * scale - shift
     across, down = max(get(boxes, at + 2) * scale, least), max(get(boxes, at + 3) * scale, least)
-    each_u = rule.samples or max(plain(np.ceil(across / real(columns))), 0)
-    each_v = rule.samples or max(plain(np.ceil(down / real(rows))), 0)
+    each_u = rule.samples or max(as_int64(np.ceil(across / real(columns))), 0)
+    each_v = rule.samples or max(as_int64(np.ceil(down / real(rows))), 0)
     columns, rows = each_u * columns * (each_v > 0), each_v * rows * (each_u > 0)
     step_u, step_v = across / np.float64(max(columns, 1)), down / np.float64(max(rows, 1))
     angle = np.float64(get(boxes, at + 4)) * (1 - 2 * rule.clockwise)
     cos, sin, u, v = np.cos(angle), np.sin(angle), (step_u - across) / 2, (step_v - down) / 2
-    x0, y0, first = x + (cos * u + sin * v), y + (cos * v - sin * u), plain(0)
+    x0, y0, first = x + (cos * u + sin * v), y + (cos * v - sin * u), as_int64(0)
 
     is_huge = np.float64(columns) * rows > 4 * height * width
     is_huge |= rows > 2 * (height + width) and not rule.samples  # long, however thin
@@ -105,7 +105,7 @@ def _turn(rule: Turned, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tu
         middle = ((width - 1) / 2 - x0) * sin + ((height - 1) / 2 - y0) * cos
         first, rows = clipped(first, rows, -middle, step_v, -reach, reach)
     matrix = cos * step_u, sin * step_v, x0, -sin * step_u, cos * step_v, y0, 0.0, 0.0
-    return matrix, (max(each_v, 1), max(each_u, 1), first, rows, columns, plain(is_huge))
+    return matrix, (max(each_v, 1), max(each_u, 1), first, rows, columns, as_int64(is_huge))
 
 
 @kernel

@@ -10,8 +10,7 @@ import numpy as np
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import PairJob, SweepJob
 from roikernels._core.types import quietly
-from roikernels._geometry.overlap_curve import BUNCH, evened, is_bunched
-from roikernels._geometry.ranking import by_falling_score, labels_of
+from roikernels._geometry.suppression import BUNCH, by_falling_score, evened, is_bunched, labels_of
 from roikernels._numba.jit import kernel
 from roikernels._numba.overlap.records import (
     LANES,
@@ -47,7 +46,7 @@ def _overlaps(
     out: HostArray,
     lanes: Lanes,
 ) -> None:
-    """Paired boxes are one row."""
+    """Write runs of LANES overlaps. Paired boxes make a single row."""
     zero, runs = zeros(lanes), columns + 15 >> 4
     row, run = start // runs, start % runs
     for _ in range(start, stop):
@@ -79,7 +78,7 @@ def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) 
 
 @quietly
 def _evened(boxes: HostArray) -> HostArray:
-    """Boxes of the same kind, whose centres are in the same order but evenly spread."""
+    """Return boxes of the same kind, whose centres are in the same order but evenly spread."""
     spread = np.zeros_like(boxes)
     for axis in range(2):
         far_side = boxes[:, 2 + axis] * 0.5 if boxes.shape[1] == 4 else 0

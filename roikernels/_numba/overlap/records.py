@@ -1,4 +1,4 @@
-"""Boxes in tables, and the overlaps of a vector of them. `_geometry/overlaps.py` has the formulas.
+"""These helpers store boxes in tables, and measure a vector of overlaps at a time.
 
 A table holds runs of LANES boxes, each run as FIELDS vectors. An upright box's fields are x1, y1,
 x2, y2 and its area. `turn` is None for upright boxes, which compiles the rotated code away.
@@ -31,7 +31,7 @@ Vectors = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
 
 @primitive
 def bits_of(mask: Any) -> Any:
-    """A mask's lanes as the bits of an integer."""
+    """Return a mask's lanes as the bits of an integer."""
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
         return builder.zext(builder.bitcast(value, ir.IntType(mask.lanes)), ir.IntType(64))
@@ -41,11 +41,13 @@ def bits_of(mask: Any) -> Any:
 
 @inline
 def address_of(position: int) -> int:
+    """Return where the first field of a box is in a table."""
     return (position >> 4) * RUN + (position & 15)
 
 
 @inline
 def write_record(table: HostArray, at: int, boxes: HostArray, box: int, turn: Any) -> None:
+    """Write one box's fields into a table."""
     if turn is None:
         for field in range(4):
             assign(table, at + field * LANES, get(boxes, 4 * box + field))
@@ -63,6 +65,7 @@ def write_record(table: HostArray, at: int, boxes: HostArray, box: int, turn: An
 
 @inline
 def run_at(table: HostArray, at: int, like: Vector) -> Vectors:
+    """Load the fields of a run of boxes."""
     return (
         load(table, at, like),
         load(table, at + LANES, like),
@@ -75,7 +78,7 @@ def run_at(table: HostArray, at: int, like: Vector) -> Vectors:
 
 @inline
 def repeated(table: HostArray, at: int, like: Vector) -> Vectors:
-    """One box in every lane."""
+    """Load the fields of one box into every lane."""
     return (
         cast(get(table, at), like),
         cast(get(table, at + LANES), like),
@@ -93,6 +96,7 @@ def _clamp(value: Vector, low: Vector, high: Vector) -> Vector:
 
 @inline
 def _rotated_shared(a: Vectors, b: Vectors, zero: Vector) -> Vector:
+    """Return the areas that rotated boxes share, by the method of `_geometry/overlaps.py`."""
     (ax, ay, aw, ah, a_cos, a_sin), (bx, by, bw, bh, b_cos, b_sin) = a, b
     dx, dy = bx - ax, by - ay
     x, y = dx * a_cos + dy * a_sin, dy * a_cos - dx * a_sin

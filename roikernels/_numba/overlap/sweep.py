@@ -1,4 +1,4 @@
-"""The greedy sweep: each box that is kept drops those near it that it overlaps too much.
+"""In the greedy sweep, each box that is kept drops those near it that it overlaps too much.
 
 Boxes lie in a table by group and along a Z curve, so a run of them is close together. A tree holds
 the bounds of the boxes, of their runs, of runs of those, and so on. Node `n` has the children
@@ -27,8 +27,8 @@ from roikernels._numba.overlap.records import (
 from roikernels._numba.simd.memory import assign, get
 from roikernels._numba.simd.vectors import Lanes, zeros
 
-STACK = 8 * LANES  # 2**30 boxes make eight levels
-_HIGH = 3 * LANES  # from a least value to the greatest
+STACK = 8 * LANES  # The most boxes allowed, 2**30, make eight levels.
+_HIGH = 3 * LANES  # A greatest value is this far after the least one.
 
 
 @inline
@@ -42,7 +42,7 @@ def _centre(boxes: HostArray, box: int, axis: int, turn: Any) -> Any:
 def write_keys(
     boxes: HostArray, turn: Any, labels: HostArray, cell_bits: int, box_bits: int, keys: HostArray
 ) -> None:
-    """Each box's label, its cell on the curve and its index, in one number."""
+    """Pack each box's label, its cell on the curve and its index into one number."""
     least, most = np.inf, -np.inf
     for at in range(2 * len(keys)):
         centre = _centre(boxes, at >> 1, at & 1, turn)
@@ -61,7 +61,7 @@ def write_keys(
 
 @inline
 def _write_bounds(tree: HostArray, to: int, table: HostArray, at: int, turn: Any) -> bool:
-    """Of one box, and whether it has an area."""
+    """Write the upright bounds of one box, and return whether it has an area."""
     has_area = True
     for axis in range(2):
         low, high = get(table, at + axis * LANES), get(table, at + (2 + axis) * LANES)
@@ -95,6 +95,7 @@ def _join(tree: HostArray, left: HostArray, node: int) -> None:
 
 @inline
 def _remove(left: HostArray, node: int, bits: int) -> None:
+    """Clear some children's bits in a node, and those of any ancestors that this empties."""
     while True:
         rest = get(left, node) & ~bits
         assign(left, node, rest)
@@ -118,6 +119,7 @@ def sweep(
     kept: HostArray,
     lanes: Lanes,
 ) -> int:
+    """Build the tree, visit the boxes in `order`, and return how many it wrote to `kept`."""
     count, zero = len(keys), zeros(lanes)
     nodes = first_leaf + (count + 15 >> 4)
     tree, left, records, places, stack = reals, integers, nodes * RUN, nodes, nodes + count
@@ -126,7 +128,8 @@ def sweep(
         leaf, to = first_leaf + (position >> 4), first_leaf * RUN + at
         write_record(reals, records + at, boxes, box, turn)
         has_area = _write_bounds(tree, to, reals, records + at, turn)
-        group = np.int32(get(labels, box) + 2**23).view(np.float32)  # another for each label
+        # Each label is a distinct float.
+        group = np.int32(get(labels, box) + 2**23).view(np.float32)
         assign(tree, to + 2 * LANES, group)
         assign(tree, to + 2 * LANES + _HIGH, group)
         assign(integers, places + box, position if has_area else -1)
@@ -151,7 +154,8 @@ def sweep(
         _remove(left, leaf, bit)
         own = repeated(reals, records + address_of(position), zero)
         x1, y1, groups, x2, y2, _ = repeated(tree, first_leaf * RUN + address_of(position), zero)
-        if turn is None:  # a box must share over the threshold's part of each side to be dropped
+        # To be dropped, a box must share over the threshold's fraction of each side.
+        if turn is None:
             across, down = (
                 (x2 - x1) * (threshold * (1 - SLACK)),
                 (y2 - y1) * (threshold * (1 - SLACK)),

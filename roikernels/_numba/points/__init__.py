@@ -1,32 +1,29 @@
-"""Deformable attention: shares its two kernels among the threads."""
+"""This engine shares the two kernels of deformable attention among the threads."""
 
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from roikernels._core.device import HostArray
-from roikernels._core.geometry import Size
 from roikernels._core.points import PointGradients, PointsJob
 from roikernels._core.types import FLOAT32, INT32, UINT8
 from roikernels._numba import threads
-from roikernels._numba.points.backward import Slabs, spread_heads
+from roikernels._numba.points.backward import Scratch, spread_heads
 from roikernels._numba.points.forward import sum_queries
 from roikernels._numba.points.taps import LANES, NUMBERS, PIXELS, Levels, levels_of
 from roikernels._numba.simd.memory import flat, workspace
 from roikernels._numba.simd.vectors import Lanes, lanes_of
 
-_SPARE_BYTES = 2**24  # of scratch, beyond one head's for each head
+_SPARE_BYTES = 2**24  # Scratch may exceed the size of the heads themselves by this much.
 
 
-@lru_cache(maxsize=16)
 def _constants(job: PointsJob) -> tuple[tuple[int, ...], Levels, Lanes, Lanes]:
-    """Only the narrowest vector of channels serves a number that it does not divide."""
+    """Return the kernels' sizes, levels and vector types. Wide vectors must divide the channels."""
     widths = (32, 16) if job.real == FLOAT32 else ()
     lanes = next((n for n in widths if job.channels % n == 0), LANES)
     shape = job.pixels, job.heads, job.channels, job.queries, sum(job.points)
-    levels = levels_of(job.shapes, job.points, job.real)
+    levels = levels_of(job)
     return shape, levels, lanes_of(job.real, LANES), lanes_of(job.real, lanes)
 
 
@@ -48,11 +45,10 @@ def forward(
     )
 
 
-@lru_cache(maxsize=16)
-def _bands(shapes: tuple[Size, ...], points: tuple[int, ...], by_level: bool) -> HostArray:
-    """(bands, 4): the first point and pixel of each, and the ends of both."""
-    areas = [height * width for height, width in shapes]
-    edges = list(zip(accumulate(points, initial=0), accumulate(areas, initial=0), strict=True))
+def _bands(job: PointsJob, by_level: bool) -> HostArray:
+    """Return (bands, 4): each band's first point and first pixel, and where both end."""
+    areas = np.prod(np.array(job.shapes), axis=1).tolist()
+    edges = list(zip(accumulate(job.points, initial=0), accumulate(areas, initial=0), strict=True))
     return np.array([a + b for a, b in pairwise(edges if by_level else [edges[0], edges[-1]])])
 
 
@@ -66,7 +62,7 @@ def backward(
 ) -> None:
     heads, work = job.images * job.heads, 2 * _work(job) + job.pixels * grad[:, 0].size
     # A pixel's terms come in the same order, whether or not the levels are apart.
-    bands = _bands(job.shapes, job.points, 2 * threads.threads_for(work) > heads + 2)
+    bands = _bands(job, 2 * threads.threads_for(work) > heads + 2)
     pixels, row = int((bands[:, 3] - bands[:, 1]).max()), job.channels
     kept, summed = (pixels * (given is not None) for given in (value, gradients.value))
     arrays = [grad, value, locations, weights, *gradients]
@@ -81,7 +77,7 @@ def backward(
     def scratch() -> tuple[Any, ...]:
         sizes = row, kept * row, summed * row, summed * row, 4 * LANES * LANES, NUMBERS
         slabs: list[Any] = [workspace(size + LANES, job.real) for size in sizes]
-        return (Slabs._make([*slabs, np.empty(PIXELS, INT32), *np.empty((2, summed), UINT8)]),)
+        return (Scratch._make([*slabs, np.empty(PIXELS, INT32), *np.empty((2, summed), UINT8)]),)
 
     spare = _SPARE_BYTES // ((kept + 2 * summed) * row * job.real.itemsize)
     threads.run_shared(

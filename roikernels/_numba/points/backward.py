@@ -1,4 +1,4 @@
-"""The three gradients of deformable attention, in one pass over the points.
+"""This kernel finds the three gradients of deformable attention in one pass over the points.
 
     grad_value[n, pixel, m] = Σ over the taps on that pixel of weight · grad[n, q, m]
 
@@ -37,29 +37,30 @@ _AHEAD, _PIXELS_AHEAD = 4, 12
 _TERMS_PER_FLUSH = 255
 
 
-class Slabs(NamedTuple):
-    """A thread's scratch. A row is a pixel's channels. A vector can reach past each slab's last."""
+class Scratch(NamedTuple):
+    """This is a thread's scratch. A row is one pixel's channels. Each array has a spare vector."""
 
-    grad: Any  # one row
-    value: Any  # a row for each pixel of the band, as are the next two
+    grad: Any  # This is one row.
+    value: Any  # This and the next two have a row for each pixel of the band.
     sums: Any
-    totals: Any  # where a long sum goes on, if `is_flushed`
+    totals: Any  # A long sum continues here, if `is_flushed`.
     dots: Any  # (4, LANES, LANES): for each tap and point, the terms of its dot
     numbers: Any
     pixels: HostArray
-    terms: HostArray  # uint8: the points whose first tap is this pixel, since its last flush
+    # This uint8 counts the points whose first tap is the pixel, since its last flush.
+    terms: HostArray
     is_flushed: HostArray
 
 
 @primitive
 def _narrowed(vector: Any) -> Any:
-    """A vector's halves added until it has LANES."""
+    """Add a vector's halves until it has LANES."""
     return VectorType(vector.dtype, LANES), lambda _, builder, a: fold(builder, a, LANES)
 
 
 @inline
 def _first(count: int, chosen: Vector, other: Vector, like: HostArray) -> Vector:
-    """`count` lanes of one vector, and then the other's. Only the narrowest passes a row's end."""
+    """Return `count` lanes of `chosen`, then `other`. Only a narrow vector passes a row's end."""
     is_ragged = width(chosen) == LANES
     return where(lane_numbers(chosen, like) < count, chosen, other) if is_ragged else chosen
 
@@ -77,19 +78,19 @@ def _copy_row(source: HostArray, at: int, row: int, slab: HostArray, to: int, ze
 
 
 @inline
-def _flush(slabs: Slabs, pixel: int, line: int, end: int, row: int, zero: Vector) -> None:
-    """Move the sums of the four pixels from `pixel` to their totals, but for the rounding error."""
+def _flush(scratch: Scratch, pixel: int, line: int, end: int, row: int, zero: Vector) -> None:
+    """Move the sums of four pixels to their totals, and leave the rounding error behind."""
     for tap in range(4):
         each = pixel + tap % 2 + tap // 2 * line
         for at in range(each * row, (each + (each < end)) * row, width(zero)):
-            sums, stored = load(slabs.sums, at, zero), load(slabs.totals, at, zero)
-            earlier = stored if get(slabs.is_flushed, each) else zero
+            sums, stored = load(scratch.sums, at, zero), load(scratch.totals, at, zero)
+            earlier = stored if get(scratch.is_flushed, each) else zero
             total, count = earlier + sums, (each + 1) * row - at
             error = where(total * 0 == 0, sums - (total - earlier), zero)
-            store(slabs.totals, at, _first(count, total, stored, slabs.sums))
-            store(slabs.sums, at, _first(count, error, sums, slabs.sums))
+            store(scratch.totals, at, _first(count, total, stored, scratch.sums))
+            store(scratch.sums, at, _first(count, error, sums, scratch.sums))
         if each < end:
-            assign(slabs.is_flushed, each, 1)
+            assign(scratch.is_flushed, each, 1)
 
 
 @inline
@@ -110,15 +111,15 @@ def _finish_dots(dots: HostArray, zero: Vector) -> None:
 
 @inline
 def _write_point_gradients(
-    slabs: Slabs,
+    scratch: Scratch,
     grad_locations: HostArray,
     grad_weights: HostArray,
     at: int,
     count: int,
     zero: Vector,
 ) -> None:
-    _finish_dots(slabs.dots, zero)
-    dots, numbers, tap = slabs.dots, slabs.numbers, LANES * LANES
+    _finish_dots(scratch.dots, zero)
+    dots, numbers, tap = scratch.dots, scratch.numbers, LANES * LANES
     a, b = load(dots, 0, zero), load(dots, tap, zero)
     c, d = load(dots, 2 * tap, zero), load(dots, 3 * tap, zero)
     left, right = load(numbers, taps.LEFT, zero), load(numbers, taps.RIGHT, zero)
@@ -137,22 +138,24 @@ def _write_point_gradients(
 
 
 @inline
-def _dot(slabs: Slabs, origin: int, row: int, lane: int, tap: int, zero: Vector) -> None:
-    at = (get(slabs.pixels, tap * LANES + lane) - origin) * row
-    terms = load(slabs.value, at, zero) * load(slabs.grad, 0, zero)
-    terms, channel = _first(row, terms, zero, slabs.sums), width(zero)
+def _dot(scratch: Scratch, origin: int, row: int, lane: int, tap: int, zero: Vector) -> None:
+    at = (get(scratch.pixels, tap * LANES + lane) - origin) * row
+    terms = load(scratch.value, at, zero) * load(scratch.grad, 0, zero)
+    terms, channel = _first(row, terms, zero, scratch.sums), width(zero)
     while channel < row:
-        more = fma(load(slabs.value, at + channel, zero), load(slabs.grad, channel, zero), terms)
-        terms, channel = _first(row - channel, more, terms, slabs.sums), channel + width(zero)
-    store(slabs.dots, (tap * LANES + lane) * LANES, _narrowed(terms))
+        more = fma(
+            load(scratch.value, at + channel, zero), load(scratch.grad, channel, zero), terms
+        )
+        terms, channel = _first(row - channel, more, terms, scratch.sums), channel + width(zero)
+    store(scratch.dots, (tap * LANES + lane) * LANES, _narrowed(terms))
 
 
 @inline
-def _add(slabs: Slabs, origin: int, row: int, channel: int, entry: int, grad: Vector) -> None:
-    at = (get(slabs.pixels, entry) - origin) * row + channel
-    earlier = load(slabs.sums, at, grad)
-    sums = fma(grad, get(slabs.numbers, entry), earlier)
-    store(slabs.sums, at, _first(row - channel, sums, earlier, slabs.sums))
+def _add(scratch: Scratch, origin: int, row: int, channel: int, entry: int, grad: Vector) -> None:
+    at = (get(scratch.pixels, entry) - origin) * row + channel
+    earlier = load(scratch.sums, at, grad)
+    sums = fma(grad, get(scratch.numbers, entry), earlier)
+    store(scratch.sums, at, _first(row - channel, sums, earlier, scratch.sums))
 
 
 @kernel
@@ -171,9 +174,9 @@ def spread_heads(
     levels: Levels,
     point_lanes: Lanes,
     lanes: Lanes,
-    slabs: Slabs,
+    scratch: Scratch,
 ) -> None:
-    """An array that is not wanted is empty."""
+    """Sum one band of one head for each item. An array that is not wanted is empty."""
     image_pixels, heads, channels, queries, points = shape
     zero, no_points, row = zeros(lanes), zeros(point_lanes), channels
     for item in range(first, stop):
@@ -190,17 +193,17 @@ def spread_heads(
         )
         for pixel in range(pixels if value.size else 0):
             _prefetch_row(value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
-            _copy_row(value, head_at + pixel * step, channels, slabs.value, pixel * row, zero)
+            _copy_row(value, head_at + pixel * step, channels, scratch.value, pixel * row, zero)
         for pixel in range(pixels if grad_value.size else 0):
-            assign(slabs.terms, pixel, 0)
-            assign(slabs.is_flushed, pixel, 0)
+            assign(scratch.terms, pixel, 0)
+            assign(scratch.is_flushed, pixel, 0)
             for at in range(pixel * row, (pixel + 1) * row, width(zero)):
-                store(slabs.sums, at, zero)
+                store(scratch.sums, at, zero)
 
         for query in range(image * queries, (image + 1) * queries):
             own = query * heads + head
             _prefetch_row(grad, own * channels + _AHEAD * step, row)
-            _copy_row(grad, own * channels, channels, slabs.grad, 0, zero)
+            _copy_row(grad, own * channels, channels, scratch.grad, 0, zero)
             for point in range(first_point, end_point, LANES):
                 sample, count = own * points + point, min(end_point - point, LANES)
                 later = sample + _AHEAD * heads * points
@@ -212,47 +215,47 @@ def spread_heads(
                     sample,
                     levels,
                     point,
-                    slabs.pixels,
-                    slabs.numbers,
+                    scratch.pixels,
+                    scratch.numbers,
                     0,
                     no_points,
                     True,
                 )
                 for lane in range(count):
-                    pixel = get(slabs.pixels, lane)
+                    pixel = get(scratch.pixels, lane)
                     if pixel < 0:
                         for tap in range(4):
-                            store(slabs.dots, (tap * LANES + lane) * LANES, no_points)
+                            store(scratch.dots, (tap * LANES + lane) * LANES, no_points)
                         continue
                     if value.size:
-                        _dot(slabs, origin, row, lane, 0, zero)
-                        _dot(slabs, origin, row, lane, 1, zero)
-                        _dot(slabs, origin, row, lane, 2, zero)
-                        _dot(slabs, origin, row, lane, 3, zero)
+                        _dot(scratch, origin, row, lane, 0, zero)
+                        _dot(scratch, origin, row, lane, 1, zero)
+                        _dot(scratch, origin, row, lane, 2, zero)
+                        _dot(scratch, origin, row, lane, 3, zero)
                     if not grad_value.size:
                         continue
                     for channel in range(0, row, width(zero)):
-                        upstream = load(slabs.grad, channel, zero)
-                        _add(slabs, origin, row, channel, lane, upstream)
-                        _add(slabs, origin, row, channel, lane + LANES, upstream)
-                        _add(slabs, origin, row, channel, lane + 2 * LANES, upstream)
-                        _add(slabs, origin, row, channel, lane + 3 * LANES, upstream)
-                    terms = get(slabs.terms, pixel - origin)
-                    assign(slabs.terms, pixel - origin, terms + 1)
+                        upstream = load(scratch.grad, channel, zero)
+                        _add(scratch, origin, row, channel, lane, upstream)
+                        _add(scratch, origin, row, channel, lane + LANES, upstream)
+                        _add(scratch, origin, row, channel, lane + 2 * LANES, upstream)
+                        _add(scratch, origin, row, channel, lane + 3 * LANES, upstream)
+                    terms = get(scratch.terms, pixel - origin)
+                    assign(scratch.terms, pixel - origin, terms + 1)
                     if terms == _TERMS_PER_FLUSH:
                         line = int(get(levels.width, point + lane))
                         end = get(levels.start, point + lane) - origin
                         end += line * int(get(levels.height, point + lane))
-                        _flush(slabs, pixel - origin, line, end, row, zero)
+                        _flush(scratch, pixel - origin, line, end, row, zero)
                 if value.size:
                     _write_point_gradients(
-                        slabs, grad_locations, grad_weights, sample, count, no_points
+                        scratch, grad_locations, grad_weights, sample, count, no_points
                     )
 
         for pixel in range(pixels if grad_value.size else 0):
             _prefetch_row(grad_value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
             for channel in range(0, channels, width(zero)):
-                sums = load(slabs.sums, pixel * row + channel, zero)
-                if get(slabs.is_flushed, pixel):
-                    sums += load(slabs.totals, pixel * row + channel, zero)
+                sums = load(scratch.sums, pixel * row + channel, zero)
+                if get(scratch.is_flushed, pixel):
+                    sums += load(scratch.totals, pixel * row + channel, zero)
                 store(grad_value, head_at + pixel * step + channel, sums, channels - channel)

@@ -16,7 +16,7 @@ _GROUPS_PER_SUM = LONG_SUM // LANES
 
 @inline
 def channels_at(array: HostArray, at: int, zero: Vector) -> Vector:
-    """Only the narrowest vector can overreach."""
+    """Load a vector of channels. Only the narrowest one can pass the array's end."""
     return fetch(array, at, 1, zero) if width(zero) == LANES else load(array, at, zero)
 
 
@@ -65,7 +65,7 @@ def sum_queries(
                     for _ in range(min(points - group * LANES, LANES)):
                         pixel = get(pixels, p)
                         if pixel < 0:
-                            upper += get(numbers, w)  # 0, or NaN
+                            upper += get(numbers, w)  # This adds 0, or NaN.
                         else:
                             tap = channels_at(value, at + pixel * step, zero)
                             upper = fma(tap, get(numbers, w), upper)

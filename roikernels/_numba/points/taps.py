@@ -1,15 +1,14 @@
-"""From a query's points in one head to their taps, with the lanes across the points.
+"""These helpers turn a query's points in one head into taps, with a point in each lane.
 
 A tap off its level has the weight 0, and the pixel of its neighbour on the level.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from roikernels._core.device import DType, HostArray
-from roikernels._core.geometry import Size
+from roikernels._core.device import HostArray
+from roikernels._core.points import PointsJob
 from roikernels._numba.jit import inline
 from roikernels._numba.simd.memory import fetch, load, store
 from roikernels._numba.simd.vectors import (
@@ -27,33 +26,32 @@ LANES = 8
 # A group of LANES points has this many vectors of pixels, and of numbers. Those begin with the four
 # taps' pixels and weights, row by row. A point with no tap on its level has the first pixel -1.
 PIXELS, NUMBERS = 4 * LANES, 12 * LANES
-# The bilinear factors, 0 for a row or column off the level; and whether each is on it, times the
-# point's weight and the level's side.
+# Next come the bilinear factors, which are 0 for a row or column off the level. The last four are
+# the point's weight times the level's side where that row or column is on the level, and else 0.
 LEFT, RIGHT, TOP, BOTTOM = (n * LANES for n in range(4, 8))
 HAS_LEFT, HAS_RIGHT, HAS_TOP, HAS_BOTTOM = (n * LANES for n in range(8, 12))
 
 
 class Levels(NamedTuple):
-    """The level of each point, padded by a vector."""
+    """These arrays give the level of each point, and are padded by a vector."""
 
     height: HostArray
     width: HostArray
     start: HostArray  # int32: its first pixel
 
 
-@lru_cache(maxsize=16)
-def levels_of(shapes: tuple[Size, ...], points: tuple[int, ...], real: DType) -> Levels:
-    heights, widths = np.array([*shapes, (1, 1)]).T
-    areas, counts = heights * widths, (*points, LANES)
+def levels_of(job: PointsJob) -> Levels:
+    heights, widths = np.vstack([np.array(job.shapes), (1, 1)]).T
+    areas, counts, real = heights * widths, (*job.points, LANES), job.real
     columns = heights.astype(real), widths.astype(real), (areas.cumsum() - areas).astype(np.int32)
     return Levels(*[column.repeat(counts) for column in columns])
 
 
 @inline
 def _axis(location: Vector, side: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
-    """The lower pixel, both weights, and whether each pixel is on the level."""
+    """Return the lower pixel, both weights, and whether each pixel is on the level."""
     position = location * side - 0.5
-    position = where((position < -2) | (position > side), -2, position)  # which keeps a NaN
+    position = where((position < -2) | (position > side), -2, position)  # This keeps a NaN.
     low = floor(position)
     has_low, has_high = (low >= 0) & (low < side), (low >= -1) & (low < side - 1)
     fraction = position - low
@@ -75,7 +73,7 @@ def locate(
     zero: Vector,
     with_derivatives: bool,
 ) -> None:
-    """Fill in `group` from the samples that start at `sample`, and are a head's from `point`."""
+    """Write one group's taps. It starts at `sample` in the arrays, and at `point` in its head."""
     first = fetch(locations, 2 * sample, 1, zero)
     second = fetch(locations, 2 * sample + width(zero), 1, zero)
     weight, whole = fetch(weights, sample, 1, zero), lane_numbers(zero, np.int32)
@@ -103,7 +101,7 @@ def locate(
         store(numbers, at + RIGHT, right)
         store(numbers, at + TOP, top)
         store(numbers, at + BOTTOM, bottom)
-        weight = weight + (right + bottom) * 0  # a NaN location spoils both of its gradients
+        weight = weight + (right + bottom) * 0  # A NaN location spoils both of its gradients.
         along_x, along_y = weight * columns, weight * rows
         store(numbers, at + HAS_LEFT, where(has_left, along_x, along_x * 0))
         store(numbers, at + HAS_RIGHT, where(has_right, along_x, along_x * 0))

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import HostArray
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._numba.boxes.gathering import Gathering, visit_box
 from roikernels._numba.boxes.slabs import (
     Crop,
     Slab,
-    anticipate,
     maps_of,
     offset_of,
+    prefetch_next_crop,
     put,
     row_of,
     summarise,
@@ -43,17 +43,21 @@ TapBatches = Iterable[Batch[BoxTaps]]
 
 
 class Pooling(NamedTuple):
+    """This job pools the boxes, or spreads their gradient."""
+
     taps: BoxTaps
 
 
 class Differentiating(NamedTuple):
+    """This job sums the gradient of each box's edges."""
+
     taps: BoxTaps
     sums: HostArray  # (parts, boxes, 4) float64
 
 
 @inline
 def _start(slab: Slab, number: int, channel: int, zero: Vector) -> int:
-    """Of a bin's vector of channels in a pixel. Only a single lane takes all groups at once."""
+    """Return where a bin's channels start in a pixel. Only one-lane vectors take all groups."""
     return number * slab.bin + channel * slab.lane if width(zero) == 1 else channel
 
 
@@ -61,7 +65,7 @@ def _start(slab: Slab, number: int, channel: int, zero: Vector) -> int:
 def _to_next_bin(
     taps: BoxTaps, k: int, slab: Slab, top: int, bottom: int, left: int, right: int, j: int
 ) -> int:
-    """About how far the next bin's pixels are from this one's, or 0 if they are staged."""
+    """Return about how far on the next bin's pixels are, or 0 if they need no prefetch."""
     if slab.row_mask >= 0 or top == bottom or left == right:
         return 0
     if j + 1 < taps.columns:
@@ -120,7 +124,7 @@ def _spread(
         while top < bottom and get(taps.pixel, bottom - 1) >= band[1]:
             bottom -= 1
         for j in range(crop.left, crop.right if top < bottom else 0):
-            anticipate(crop, i * crop.columns + j, zero)
+            prefetch_next_crop(crop, i * crop.columns + j, zero)
             left, right = taps_of(taps, k, taps.rows + j)
             source = crop.base + (i * crop.columns + j) * crop.bin
             for channel in range(0, slab.channels, width(zero)):

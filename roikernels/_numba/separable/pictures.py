@@ -1,4 +1,4 @@
-"""The separable forward for a few channels, with sixteen rows of bins in the lanes.
+"""This kernel is the separable forward for a few channels, with 16 rows of bins in the lanes.
 
     tall[i, e] = the sum over the taps y of row bin i of wy * x[image, y, e]
     out[i, j] = the sum over the taps x of column bin j of wx * tall[i, x]
@@ -9,9 +9,9 @@ its pixels' channels if those are interleaved. A thread owns sixteen rows of a c
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import DType, HostArray
 from roikernels._core.types import UINT8
-from roikernels._geometry.batches import Batch
 from roikernels._numba.boxes.slabs import LEFT, RIGHT, Maps, Summary
 from roikernels._numba.boxes.taps import BoxTaps, taps_of
 from roikernels._numba.jit import kernel
@@ -28,8 +28,8 @@ from roikernels._numba.simd.memory import (
 from roikernels._numba.simd.vectors import Lanes, fma, lanes_of, zeros
 from roikernels._numba.threads import run_shared
 
-_LANES = 16  # rows of a crop, and also elements of a row of the map, that are summed together
-WIDEST = 2**13  # pixels, for scratch takes up to 512 bytes for each
+_LANES = 16  # This many rows of a crop, or elements of a row of the map, are summed together.
+WIDEST = 2**13  # A box may be this many pixels wide, since scratch takes up to 512 bytes for each.
 
 
 @kernel
@@ -47,7 +47,7 @@ def _resample(
     data: HostArray,
     is_read: HostArray,
 ) -> None:
-    """`step` is the elements in an interleaved pixel, or else 1. `pitch` is more than any row."""
+    """Pool each item. `step` is an interleaved pixel's elements, or 1. `pitch` exceeds any row."""
     zero = zeros(lanes)
     tall = line_start(data)
     wide, sums = tall + _LANES * pitch, tall + 2 * _LANES * pitch
@@ -98,7 +98,7 @@ def _resample(
             tap = get(taps.start, number)
             for j in range(out.width):
                 value, end = zero, get(taps.start, number + j + 1)
-                if end - tap == 2:  # one sample, as in a resized crop
+                if end - tap == 2:  # This is one sample, as in a resized crop.
                     near = load(data, at + get(taps.pixel, tap) * column, zero)
                     far = load(data, at + get(taps.pixel, tap + 1) * column, zero)
                     value = fma(near, get(taps.weight, tap), value)
@@ -138,9 +138,8 @@ def suits(x: Maps, summary: Summary) -> bool:
 
 def forward(x: Maps, batch: Batch[BoxTaps], out: Maps, summary: Summary, dtype: DType) -> None:
     step = x.interleaved_step()
-    pitch = (
-        summary.widest * step // _LANES + 1 | 1
-    ) * _LANES  # odd, so that rows share no cache set
+    # An odd number of vectors keeps the rows in different sets of the cache.
+    pitch = (summary.widest * step // _LANES + 1 | 1) * _LANES
     size = 2 * _LANES * (pitch + out.width * out.per_pixel + 2 * _LANES)
     run_shared(
         _resample,

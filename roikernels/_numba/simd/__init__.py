@@ -1,1 +1,1 @@
-"""Explicit vectors for Numba: their arithmetic, and their loads and stores."""
+"""This folder gives Numba explicit vectors, with their arithmetic, loads and stores."""

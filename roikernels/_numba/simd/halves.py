@@ -1,4 +1,4 @@
-"""float16 and bfloat16, which Numba lacks, as records of 16 bits that vectors convert.
+"""Numba lacks float16 and bfloat16, so arrays hold them as 16-bit records that vectors convert.
 
 Without instructions for float16 LLVM would call a library that Numba does not link. There, and for
 bfloat16, the conversions are integer arithmetic.
@@ -12,7 +12,7 @@ from llvmlite import ir
 from roikernels._numba.simd.vectors import constant
 
 RECORDS = {name: np.dtype([(name, np.uint16)], align=True) for name in ("float16", "bfloat16")}
-_REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
+_REBIAS = (127 - 15) << 23  # Adding this turns float16's exponent into float32's.
 _INFINITY = 0x7F800000
 
 
@@ -25,7 +25,7 @@ def _has_instructions(context: Any, name: str) -> bool:
 
 
 def widen(context: Any, builder: Any, name: str, bits: Any) -> Any:
-    """16-bit patterns to float32."""
+    """Emit a conversion of 16-bit patterns to float32."""
     if _has_instructions(context, name):
         return _as(builder, "fpext", _as(builder, "bitcast", bits, ir.HalfType()), ir.FloatType())
     bits = _as(builder, "zext", bits, ir.IntType(32))
@@ -47,7 +47,7 @@ def widen(context: Any, builder: Any, name: str, bits: Any) -> Any:
 
 
 def narrow(context: Any, builder: Any, name: str, value: Any) -> Any:
-    """float32 to 16-bit patterns, rounding to the nearest and ties to even."""
+    """Emit a conversion of float32 to 16-bit patterns, rounding to nearest and ties to even."""
     if _has_instructions(context, name):
         return _as(
             builder, "bitcast", _as(builder, "fptrunc", value, ir.HalfType()), ir.IntType(16)

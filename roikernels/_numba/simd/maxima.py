@@ -1,4 +1,4 @@
-"""The order in which every maximum is taken: a tie keeps the first, and so does a NaN."""
+"""These primitives take maxima. A NaN beats any number, and the first of a tie keeps its index."""
 
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from roikernels._numba.simd.vectors import (
 
 @inline
 def beats(value: Vector, best: Vector) -> Vector:
-    """Where a later value replaces the best so far."""
+    """Return a mask of the lanes in which a later value replaces the best so far."""
     return ~(value <= best) & (best == best)
 
 
@@ -33,13 +33,13 @@ def _greater(builder: Any, dtype: Any, value: Any, best: Any) -> Any:
 
 @primitive
 def greater(value: Any, best: Any) -> Any:
-    """The new best, for when its index does not matter."""
+    """Return the greater of two vectors, or NaN if either is. A tie may give either one."""
     return best, lambda context, builder, a, b: _greater(builder, best.dtype, a, b)
 
 
 @primitive
 def greatest(vector: Any) -> Any:
-    """Of the lanes, in no particular order."""
+    """Return the greatest lane, or NaN if any is."""
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
         choose = partial(_greater, builder, vector.dtype)

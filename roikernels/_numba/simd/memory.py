@@ -1,11 +1,11 @@
-"""Moving vectors to and from flat arrays, converting their type on the way.
+"""These primitives move vectors to and from flat arrays, and convert their type on the way.
 
 With NUMBA_BOUNDSCHECK=1 these check their bounds, as Numba's own indexing does.
 """
 
 import sys
 from ctypes import addressof, c_char
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,36 +16,39 @@ from numba.core import cgutils
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.layout import byte_range
 from roikernels._core.types import BOOL, FLOAT32, UINT8
+from roikernels._numba.jit import inline
 from roikernels._numba.simd import halves
 from roikernels._numba.simd.vectors import (
     I32,
+    Vector,
     VectorType,
     convert,
     primitive,
     shuffle,
+    width,
 )
 
 I64 = ir.IntType(64)
-LINE = 16  # float32 elements in a cache line
-BLOCK = 8  # the side of what `transpose_block` moves
+LINE = 16  # A cache line holds this many float32 elements.
+BLOCK = 8  # `transpose_block` moves a square of this side.
 _AnyLength = c_char * sys.maxsize
 
 
 @cache
 def _storage_type(dtype: DType) -> DType:
-    if dtype.names:  # already a record
+    if dtype.names:  # It is already a record.
         return dtype
     return UINT8 if dtype == BOOL else halves.RECORDS.get(dtype.name, np.dtype(dtype.str))
 
 
 @cache
 def compared_type(dtype: DType) -> DType:
-    """The type of the vectors in which values of `dtype` are compared."""
+    """Return the type of the vectors in which values of `dtype` are compared."""
     return FLOAT32 if (stored := _storage_type(dtype)).names else stored
 
 
 def flat(array: HostArray) -> HostArray:
-    """A dense array in memory order, as kernels take it.
+    """Return a dense array in memory order, as kernels take it.
 
     It is marked read-only so that one compiled kernel serves every caller; `store` ignores that.
     """
@@ -57,33 +60,29 @@ def flat(array: HostArray) -> HostArray:
 
 
 def spanned(array: HostArray) -> HostArray:
-    """As `flat`, for any strides: all memory from the lowest element to the highest."""
-    start, count, stored = _span(array.shape, array.strides, array.dtype)
+    """Return what `flat` does for any strides: all memory from the first byte to the last."""
+    start, end = byte_range(array.shape, array.strides, array.itemsize)
     memory: Any = _AnyLength.from_address(array.ctypes.data + start)
     memory.owner = array
-    view: HostArray = np.frombuffer(memory, stored, count)
+    view: HostArray = np.frombuffer(
+        memory, _storage_type(array.dtype), (end - start) // array.itemsize
+    )
     view.setflags(write=False)
     return view
 
 
 def memory_of(array: HostArray) -> HostArray:
-    """As `spanned`, but sooner in C order."""
+    """Return what `spanned` does, more quickly for an array in C order."""
     return flat(array) if array.flags.c_contiguous else spanned(array)
 
 
-@lru_cache(maxsize=64)
-def _span(shape: Shape, strides: Shape, dtype: DType) -> tuple[int, int, DType]:
-    start, end = byte_range(shape, strides, dtype.itemsize)
-    return start, (end - start) // dtype.itemsize, _storage_type(dtype)
-
-
 def origin_of(shape: Shape, strides: Shape, itemsize: int) -> int:
-    """Where an array's first element is in what `spanned` returns."""
+    """Return where an array's first element is in what `spanned` returns."""
     return -byte_range(shape, strides, itemsize)[0] // itemsize if min(strides) < 0 else 0
 
 
 def workspace(size: int, dtype: DType) -> HostArray | None:
-    """Flat scratch that starts a cache line, or None for none, which compiles its uses away."""
+    """Allocate scratch that starts a cache line. Size 0 gives None, so its uses compile away."""
     if not size:
         return None
     block = np.empty(size + 64, dtype)
@@ -94,7 +93,7 @@ def workspace(size: int, dtype: DType) -> HostArray | None:
 
 
 class Memory:
-    """Emits accesses to one array."""
+    """This emits the LLVM instructions that access one array."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder = context, builder
@@ -119,7 +118,7 @@ class Memory:
         self.builder.store(raw, self.pointer(at, getattr(raw.type, "count", 0)), align=1)
 
     def buffer(self, lanes: int) -> tuple[Any, Any]:
-        """A vector on the stack, and the same as elements."""
+        """Reserve a vector on the stack, and return pointers to it and to its elements."""
         whole = cgutils.alloca_once(self.builder, ir.VectorType(self.element, lanes))
         return whole, self.builder.bitcast(whole, self.element.as_pointer())
 
@@ -137,7 +136,7 @@ class Memory:
 
 @primitive
 def line_start(array: Any) -> Any:
-    """The first element that starts a cache line."""
+    """Return the index of the first element that starts a cache line."""
 
     def emit(context: Any, builder: Any, a: Any) -> Any:
         address = builder.ptrtoint(Memory(context, builder, array, a).data, I64)
@@ -149,13 +148,13 @@ def line_start(array: Any) -> Any:
 
 @primitive
 def get(array: Any, at: Any) -> Any:
-    """array.flat[at], without the test for a negative index."""
+    """Return array.flat[at], without the test for a negative index."""
     return array.dtype, lambda context, builder, a, n: Memory(context, builder, array, a).read(n)
 
 
 @primitive
 def assign(array: Any, at: Any, number: Any) -> Any:
-    """array.flat[at] = number, without the test for a negative index."""
+    """Set array.flat[at] = number, without the test for a negative index."""
 
     def emit(context: Any, builder: Any, a: Any, address: Any, value: Any) -> None:
         memory = Memory(context, builder, array, a)
@@ -171,7 +170,7 @@ def assign(array: Any, at: Any, number: Any) -> Any:
 
 @primitive
 def scalar(array: Any, at: Any) -> Any:
-    """As `get`, but float32 for a half-precision array."""
+    """Return what `get` does, but as float32 for a half-precision array."""
     kind = VectorType(types.float32 if isinstance(array.dtype, types.Record) else array.dtype, 1)
 
     def emit(context: Any, builder: Any, a: Any, address: Any) -> Any:
@@ -183,7 +182,7 @@ def scalar(array: Any, at: Any) -> Any:
 
 @primitive
 def load(array: Any, at: Any, like: Any) -> Any:
-    """The vector that starts at `at`, all of which is inside the array."""
+    """Load the vector that starts at `at`, all of which must be inside the array."""
 
     def emit(context: Any, builder: Any, a: Any, start: Any, _: Any) -> Any:
         memory = Memory(context, builder, array, a)
@@ -194,7 +193,7 @@ def load(array: Any, at: Any, like: Any) -> Any:
 
 @primitive
 def load_every(array: Any, at: Any, step: Any, like: Any) -> Any:
-    """Elements as far apart as the tuple `step` is long. That many vectors must be in the array."""
+    """Load elements `len(step)` apart. That many whole vectors must be inside the array."""
     lanes = max(len(step), 1) * like.lanes
 
     def emit(context: Any, builder: Any, a: Any, start: Any, *_: Any) -> Any:
@@ -207,7 +206,7 @@ def load_every(array: Any, at: Any, step: Any, like: Any) -> Any:
 
 @primitive
 def fetch(array: Any, at: Any, step: Any, like: Any) -> Any:
-    """The elements `step` apart from `at`. Lanes outside the array hold its last element.
+    """Load the elements `step` apart from `at`. Lanes outside the array get its last element.
 
     So a kernel may overreach by some lanes anywhere, provided that it discards them.
     """
@@ -256,7 +255,7 @@ def keep_rolled(builder: Any, lanes: int) -> None:
 
 @primitive
 def gather(array: Any, addresses: Any, like: Any) -> Any:
-    """The elements at a vector of int64 addresses."""
+    """Load the elements at a vector of int64 addresses."""
 
     def emit(context: Any, builder: Any, a: Any, where: Any, _: Any) -> Any:
         memory = Memory(context, builder, array, a)
@@ -308,6 +307,13 @@ def store(array: Any, at: Any, vector: Any, count: Any = None) -> Any:
                         memory.write(builder.add(start, done), builder.load(part, align=1))
 
     return types.none, emit
+
+
+@inline
+def clear(data: HostArray, start: int, stop: int, zero: Vector) -> None:
+    """Fill range(start, stop) with the vector `zero`."""
+    for at in range(start, stop, width(zero)):
+        store(data, at, zero, stop - at)
 
 
 @primitive

@@ -1,4 +1,4 @@
-"""A vector type for Numba, with arithmetic lane by lane.
+"""This module teaches Numba a vector type, with arithmetic lane by lane.
 
 LLVM splits a vector over the registers that the CPU has, so sums stay in registers where a loop
 over channels would keep them in memory. A number beside a vector is converted to its type and
@@ -18,15 +18,26 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from roikernels._core.device import DType
 
 I32 = ir.IntType(32)
-REGISTER = 64  # bytes: one AVX-512 register, or two of AVX
-Vector = Any  # a value of VectorType, inside compiled code
+REGISTER = 64  # This many bytes fill one AVX-512 register, or two of AVX.
+Vector = Any  # Inside compiled code this is a value of VectorType.
 Lanes = tuple[Any, ...]
 
 
 @cache
 def lanes_of(dtype: DType, count: int) -> Lanes:
-    """The argument whose type tells a kernel the element type and width of its vectors."""
+    """Return the argument whose type tells a kernel the element type and width of its vectors."""
     return (dtype.type(0),) * count
+
+
+def lanes_for(dtype: DType, channels: int) -> Lanes:
+    """Choose the vector for a number of channels.
+
+    Four AVX registers' worth hides the cost of walking the taps. Every width is a kernel to
+    compile, so the rare 64-bit types have only one.
+    """
+    if dtype.itemsize == 8:
+        return lanes_of(dtype, 8)
+    return lanes_of(dtype, 4 if channels <= 4 else 8 if channels <= 16 else 32)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -52,7 +63,7 @@ def constant(like: Any, value: float) -> Any:
 
 
 def convert(context: Any, builder: Any, value: Any, source: Any, target: VectorType) -> Any:
-    """A vector or a number as `target`. Floats must be in range for an integer type."""
+    """Emit a conversion of a vector or number to `target`. A float must fit an integer target."""
     result = context.get_value_type(target)
     if not isinstance(source, VectorType):
         value = context.cast(builder, value, source, target.dtype)
@@ -135,7 +146,7 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def fma(a: Vector, b: Any, c: Any) -> Vector:
-    """a * b + c, fused if the CPU can."""
+    """Return a * b + c, fused if the CPU can."""
 
 
 def floor(a: Vector) -> Vector:
@@ -147,15 +158,15 @@ def ceil(a: Vector) -> Vector:
 
 
 def magnitude(a: Vector) -> Vector:
-    """The absolute value."""
+    """Return the absolute value."""
 
 
 def at_least(a: Vector, bound: Any) -> Vector:
-    """The greater one; the bound if either is NaN."""
+    """Return the greater one, or the bound if either is NaN."""
 
 
 def at_most(a: Vector, bound: Any) -> Vector:
-    """The lesser one; the bound if either is NaN."""
+    """Return the lesser one, or the bound if either is NaN."""
 
 
 for _functions, _arity, _emit in [
@@ -186,7 +197,7 @@ for _name, _symbol in {
 
 
 def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
-    """An intrinsic from a function of its argument types that returns (result type, emitter).
+    """Make an intrinsic from a function that maps argument types to (result type, emitter).
 
     The emitter takes the context, the builder and the arguments' values.
     """
@@ -214,33 +225,34 @@ def unroll_loops() -> Any:
 
     def emit(context: Any, builder: Any) -> None:
         builder.function.attributes.discard("optsize")
-        builder.function.attributes.add("inlinehint")  # only as a mark
+        builder.function.attributes.add("inlinehint")  # This is only a mark for `primitive`.
 
     return types.none, emit
 
 
 @primitive
 def zeros(lanes: Any) -> Any:
-    """The vector that `lanes_of` describes."""
+    """Return zeros in the vector type that `lanes_of` describes."""
     kind = VectorType(lanes.dtype, lanes.count)
     return kind, lambda context, builder, _: ir.Constant(context.get_value_type(kind), None)
 
 
 @primitive
 def filled(number: Any) -> Any:
-    """A vector of REGISTER bytes with that number in every lane."""
+    """Return a vector of REGISTER bytes with that number in every lane."""
     kind = VectorType(number, 8 * REGISTER // number.bitwidth)
     return kind, lambda context, builder, a: convert(context, builder, a, number, kind)
 
 
 @primitive
 def width(vector: Any) -> Any:
+    """Return the number of lanes."""
     return types.intp, lambda context, builder, _: context.get_constant(types.intp, vector.lanes)
 
 
 @primitive
 def lane_numbers(vector: Any, dtype: Any) -> Any:
-    """0, 1, 2 ... as wide as `vector`, in a NumPy type or in that of an array or of lanes."""
+    """Return 0, 1, 2 ... as wide as `vector`, in a NumPy type or in that of an array or lanes."""
     kind = VectorType(getattr(dtype, "instance_type", None) or dtype.dtype, vector.lanes)
     numbers = list(range(kind.lanes))
     return kind, lambda context, builder, *_: ir.Constant(context.get_value_type(kind), numbers)
@@ -248,7 +260,7 @@ def lane_numbers(vector: Any, dtype: Any) -> Any:
 
 @primitive
 def cast(value: Any, like: Any) -> Any:
-    """A vector or a number, in the type of the vector `like`."""
+    """Convert a vector or a number to the type of the vector `like`."""
     return like, lambda context, builder, a, _: convert(context, builder, a, value, like)
 
 
@@ -273,32 +285,32 @@ def fold(builder: Any, value: Any, lanes: int, combine: Callable[..., Any] | Non
 
 @primitive
 def folded(vector: Any) -> Any:
-    """A vector's halves added until it fits one AVX register."""
+    """Add a vector's halves until it fits one AVX register."""
     kind = VectorType(vector.dtype, min(vector.lanes, 256 // vector.dtype.bitwidth))
     return kind, lambda context, builder, a: fold(builder, a, kind.lanes)
 
 
 @primitive
 def total(vector: Any) -> Any:
-    """The sum of the lanes, in a fixed order."""
+    """Sum the lanes, in a fixed order."""
     return vector.dtype, lambda _, builder, a: builder.extract_element(fold(builder, a, 1), I32(0))
 
 
 @primitive
 def evens(low: Any, high: Any) -> Any:
-    """Every other lane of two vectors laid end to end."""
+    """Return every other lane of two vectors laid end to end."""
     return low, lambda context, builder, a, b: shuffle(builder, a, b, range(0, 2 * low.lanes, 2))
 
 
 @primitive
 def odds(low: Any, high: Any) -> Any:
-    """The lanes that `evens` leaves."""
+    """Return the lanes that `evens` leaves."""
     return low, lambda context, builder, a, b: shuffle(builder, a, b, range(1, 2 * low.lanes, 2))
 
 
 @primitive
 def interleaved(first: Any, second: Any) -> Any:
-    """The two vectors whose `evens` and `odds` these are."""
+    """Return the two vectors whose `evens` and `odds` these are."""
     lanes = first.lanes
     order = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
 

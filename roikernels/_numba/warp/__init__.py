@@ -1,8 +1,8 @@
 """out[k, c, i, j] = the mean of x[image[k], c] at matrix[k] @ (u, v, 1), over the bin's samples.
 
 `x` is (N, C, H, W), read bilinearly, and `out` (K, C, PH, PW). A thread owns some channels of a run
-of boxes, or for the gradient of a band of rows. A stretch of a span is located first, with samples
-in the lanes. Then each sample is read or added, with channels in the lanes.
+of boxes, or for the gradient of a band of rows. Some samples of a row are located first, one in
+each lane. Then each sample is read or added, with channels in the lanes.
 """
 
 from collections.abc import Iterable
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roikernels._core.backend import Batch
 from roikernels._core.device import HostArray
-from roikernels._geometry.batches import Batch
 from roikernels._geometry.crowding import Crowding
 from roikernels._geometry.warps import LEAST_DEPTH
 from roikernels._numba.boxes.gathering import Gathering, visit_box
 from roikernels._numba.boxes.slabs import (
     Crop,
     Slab,
-    anticipate,
+    prefetch_next_crop,
     put,
     row_of,
     summarise,
@@ -40,7 +40,7 @@ from roikernels._numba.grids import (
     line_of,
     locate,
 )
-from roikernels._numba.jit import implements, inline, plain
+from roikernels._numba.jit import as_int64, implements, inline
 from roikernels._numba.simd.memory import fetch, flat, get, load, store
 from roikernels._numba.simd.vectors import Vector, fma, where, width
 from roikernels._numba.warp import pictures
@@ -55,9 +55,9 @@ class Warping(NamedTuple):
 
 @inline
 def _span(grids: Grids, k: int, v: int) -> tuple[Line, int, int]:
-    """A row of samples, and the range of them that can be on the map."""
+    """Return a row of samples, and the range of them that can be on the map."""
     line = line_of(grids.matrix, k, v, grids.height, grids.width, grids.margin)
-    first, stop = plain(0), get(grids.grid, GRID * k + ROW_LENGTH)
+    first, stop = as_int64(0), get(grids.grid, GRID * k + ROW_LENGTH)
     if get(grids.grid, GRID * k + IS_HUGE):
         first, stop = clipped(first, stop, line.x, line.x_step, -1.0, np.float64(line.width))
         first, stop = clipped(first, stop, line.y, line.y_step, -1.0, np.float64(line.height))
@@ -82,7 +82,7 @@ def _locate(grids: Grids, k: int, line: Line, first: int, count: int, scratch: H
 
 @inline
 def _misses(line: Line, first: int, last: int, band: tuple[int, int]) -> bool:
-    """Whether a span cannot touch a band of rows. It is straight, so its ends tell."""
+    """Say whether a row of samples misses a band of rows. It is straight, so its ends tell."""
     near, far = line.depth + line.depth_step * first, line.depth + line.depth_step * last
     a, b = (line.y + line.y_step * first) / near, (line.y + line.y_step * last) / far
     top, bottom = band[0] - 1.001, band[1] + 0.001
@@ -101,7 +101,7 @@ def _weight(scratch: HostArray, corner: int, n: int) -> float:
 def _add_span(
     grids: Grids, k: int, v: int, slab: Slab, mask_at: int, zero: Vector, scratch: HostArray
 ) -> None:
-    """Add a span's samples to the sums of its row of bins."""
+    """Add one row of samples to the sums of its row of bins."""
     line, first, stop = _span(grids, k, v)
     each, padded = (
         get(grids.grid, GRID * k + EACH_U),
@@ -187,7 +187,7 @@ def _spread(
                         add_to(slab, at + beside + c, slab.channels - c, upstream, right)
                 taken += 1
                 if taken == each:
-                    anticipate(crop, number, zero)
+                    prefetch_next_crop(crop, number, zero)
                     source, taken, number = source + crop.bin, 0, number + 1
 
 

@@ -10,12 +10,11 @@ from roikernels._core.geometry import Window
 from roikernels._geometry.windows import is_whole, most_overlap
 from roikernels._numba.copying import copy, in_order
 from roikernels._numba.simd.memory import flat
-from roikernels._numba.simd.runs import lanes_for
-from roikernels._numba.simd.vectors import lanes_of
+from roikernels._numba.simd.vectors import lanes_for, lanes_of
 from roikernels._numba.threads import run_shared
 from roikernels._numba.window import backward as backward_kernels
 from roikernels._numba.window import line_gradients, maxima_gradients, plans, small_planes
-from roikernels._numba.window.rows import counts_of, has_short_extent, rows_of, three_axes
+from roikernels._numba.window.rows import blocks_of, counts_of, has_short_extent, three_axes
 
 
 def forward(
@@ -71,7 +70,7 @@ def _mean_backward(
     axes = three_axes(window.axes)
     wide, overlaps = axes[2], list(map(most_overlap, axes))
     shares = tuple([1 / n for n in counts_of(axes, window.count_padding, window.divisor, dtype)])
-    plan = rows_of(grad_x.size, [axis.length for axis in axes], channels)
+    plan = blocks_of(grad_x.size, [axis.length for axis in axes], channels)
     most = math.prod(overlaps)
     work = grad_x.size * (most / 4 + 1)
     if channels > 1:

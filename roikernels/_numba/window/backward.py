@@ -13,6 +13,7 @@ from roikernels._numba.jit import inline, kernel
 from roikernels._numba.simd.memory import (
     LINE,
     assign,
+    clear,
     fetch,
     get,
     load,
@@ -20,7 +21,6 @@ from roikernels._numba.simd.memory import (
     scalar,
     store,
 )
-from roikernels._numba.simd.runs import clear
 from roikernels._numba.simd.vectors import (
     Lanes,
     Vector,
@@ -32,16 +32,16 @@ from roikernels._numba.simd.vectors import (
 )
 from roikernels._numba.window.rows import (
     Axes,
+    Blocks,
     PerAxis,
-    Rows,
     has_tap,
     item_of,
     taps_on_input,
     windows_over,
 )
 
-_LEAST_PERIOD = 256  # elements; a load from nearer would wait for several stores
-_MANY_CHANNELS = 32  # which are summed again as quickly as they are copied
+_LEAST_PERIOD = 256  # A load from fewer elements back would wait for several stores.
+_MANY_CHANNELS = 32  # This many channels are summed again as quickly as they are copied.
 
 
 @inline
@@ -53,7 +53,7 @@ def _repeat(data: HostArray, at: int, stop: int, period: int, end: int, like: Ve
 
 @inline
 def _run_end(axis: WindowAxis, cell: int, first: int, count: int) -> int:
-    """The next cell at which a window starts, or after one has ended, given those over `cell`."""
+    """Return the next cell that lies under other windows than `cell` does."""
     if axis.dilation > 1 or (axis.stride == 1 and axis.kernel and axis.outputs > 1):
         return cell + 1
     end = axis.length
@@ -69,7 +69,7 @@ def _run_end(axis: WindowAxis, cell: int, first: int, count: int) -> int:
 def across_channels(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     shares: PerAxis,
     lanes: Lanes,
@@ -78,7 +78,7 @@ def across_channels(
     starts: HostArray,
     weights: HostArray,
 ) -> None:
-    """The last two are scratch, for the windows that tap one cell.
+    """Gather a channels-last gradient. `starts` and `weights` are scratch for one cell's windows.
 
     Cells under the same windows are alike, so a run of them is summed once, and a row is copied.
     """
@@ -92,7 +92,8 @@ def across_channels(
         for h in range(top, bottom):
             to = ((volume * plan.depth + d) * plan.height + h) * pitch + left * channels
             above, (h0, rows), w = (h0, rows), windows_over(tall, h), left
-            if above == (h0, rows) and tall.dilation == 1:  # an item of several rows has them whole
+            # An item of several rows holds whole rows.
+            if above == (h0, rows) and tall.dilation == 1:
                 _repeat(grad_x, to, to + pitch, pitch, end, whole)
                 continue
             while w < right:
@@ -109,7 +110,7 @@ def across_channels(
                                 count += has_tap(wide, ow, w)
                 run = min(_run_end(wide, w, w0, columns), right) - w
                 w, last = w + run, to + run * channels
-                newest = get(starts, max(count - 1, 0)) + channels  # which no cell has read yet
+                newest = get(starts, max(count - 1, 0)) + channels  # No cell has read this yet.
                 start, long_run, last = to, last, min(last, to + period)
                 while to < last:
                     total = zero
@@ -140,7 +141,7 @@ def _add_windows(
     row: int,
     zero: Vector,
 ) -> None:
-    """Add a row of windows to a row of cells. Part of a vector would stall the next one's load."""
+    """Add a row of windows to a row of cells. Partial vectors would stall, so tails are scalar."""
     for ow in range(wide.outputs):
         w0, columns = taps_on_input(wide, ow)
         value, to = scalar(grad, at + ow) * (share * get(shares, ow)), row + w0
@@ -193,7 +194,7 @@ def fill_volumes(
     grad: HostArray,
     grad_x: HostArray,
 ) -> None:
-    """Global pooling."""
+    """Fill each volume with its share of the gradient of a global mean."""
     for volume in range(first, stop):
         value = cast(scalar(grad, volume) / divisor, zeros(lanes))
         for to in range(volume * cells, (volume + 1) * cells, len(lanes)):

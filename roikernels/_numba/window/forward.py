@@ -33,8 +33,8 @@ from roikernels._numba.simd.vectors import (
 )
 from roikernels._numba.window.rows import (
     Axes,
+    Blocks,
     PerAxis,
-    Rows,
     Strides,
     combine,
     item_of,
@@ -43,7 +43,7 @@ from roikernels._numba.window.rows import (
 )
 
 Counts = PerAxis | None
-_AHEAD = 512  # elements that a long read prefetches
+_AHEAD = 512  # A long read prefetches this many elements ahead.
 
 
 @inline
@@ -55,6 +55,7 @@ def _absorb(
     counts: Counts,
     indices: HostArray | None,
 ) -> tuple[Vector, Vector]:
+    """Take one more cell into a sum or a maximum, and into its argmax if `indices` are wanted."""
     if indices is None:
         return combine(best, value, counts), argmax
     wins = beats(value, best)
@@ -65,7 +66,7 @@ def _absorb(
 def across_channels(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     counts: Counts,
     empty: Lanes,
@@ -74,6 +75,7 @@ def across_channels(
     out: HostArray,
     indices: HostArray | None,
 ) -> None:
+    """Pool channels-last windows, with a channel in each lane."""
     unroll_loops()
     deep, tall, wide = axes
     nothing, channels = cast(empty[0], zeros(empty)), plan.channels
@@ -108,7 +110,7 @@ def across_channels(
 def across_outputs(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     empty: Lanes,
     index_lanes: Lanes,
@@ -118,7 +120,11 @@ def across_outputs(
     out: HostArray,
     indices: HostArray,
 ) -> None:
-    """`kernel_size` and `stride` are as long as those sizes on a row, or empty if uncommon."""
+    """Find maxima and their indices, with an output in each lane.
+
+    `kernel_size` and `stride` are as long as those sizes along a row, or empty if they are
+    uncommon.
+    """
     unroll_loops()
     deep, tall, wide = axes
     nothing, lanes, step = cast(empty[0], zeros(empty)), len(empty), len(stride) or wide.stride
@@ -132,7 +138,7 @@ def across_outputs(
             corner = (d0 * tall.length + h0) * wide.length
             for ow in range(left, right, lanes):
                 w0, low, high = ow * step - wide.before, 0, len(kernel_size)
-                if not len(kernel_size):  # only the taps that some lane has on the input
+                if not len(kernel_size):  # Take only the taps that some lane has on the input.
                     low = max(-((w0 + (lanes - 1) * step) // wide.dilation), 0)
                     high = min((wide.length - 1 - w0) // wide.dilation + 1, wide.kernel)
                 best, argmax = nothing, cast(-1, spacing)
@@ -172,7 +178,7 @@ def whole_volumes(
     x: HostArray,
     out: HostArray,
 ) -> None:
-    """Global pooling of planes, without indices. A long row is summed in pieces."""
+    """Pool whole planes, without indices. A long row is summed in pieces."""
     nothing = filled(empty)
     lanes = width(nothing)
     whole = (columns - 1) // lanes * lanes
@@ -200,7 +206,7 @@ def whole_volumes(
 def along_window(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     counts: Counts,
     empty: Lanes,
@@ -209,6 +215,7 @@ def along_window(
     out: HostArray,
     indices: HostArray | None,
 ) -> None:
+    """Pool one window at a time, with its cells in the lanes."""
     deep, tall, wide = axes
     nothing, lanes = cast(empty[0], zeros(empty)), len(empty)
     numbers = lane_numbers(nothing, index_lanes)

@@ -1,4 +1,4 @@
-"""The gradient of a channels-first mean in two passes: down the columns, and then along lines.
+"""The gradient of a channels-first mean takes two passes: down the columns, then along lines.
 
     line[h, ow] = the sum over the windows oh that tap row h of grad[oh, ow] / divisor[oh, ow]
     grad_x[h, w] = the sum over the windows ow that tap column w of line[h, ow]
@@ -17,13 +17,13 @@ from roikernels._core.device import HostArray
 from roikernels._numba.jit import kernel
 from roikernels._numba.simd.memory import (
     assign,
+    clear,
     fetch,
     get,
     load,
     store,
     workspace,
 )
-from roikernels._numba.simd.runs import clear
 from roikernels._numba.simd.vectors import (
     Lanes,
     fma,
@@ -34,37 +34,37 @@ from roikernels._numba.simd.vectors import (
 )
 from roikernels._numba.window.rows import (
     Axes,
+    Blocks,
     PerAxis,
-    Rows,
     has_tap,
     item_of,
     windows_over,
 )
 
-_BLOCK_ELEMENTS = 2**12  # half of a core's L1 cache
+_BLOCK_ELEMENTS = 2**12  # This is half of a core's L1 cache.
 
 
-class Lines(NamedTuple):
-    """A thread's scratch."""
+class LineScratch(NamedTuple):
+    """This is a thread's scratch."""
 
     data: Any
     pitch: int
-    starts: HostArray  # of the rows that one line takes in
-    weights: HostArray  # of those rows
+    starts: HostArray  # One line sums the rows that start here.
+    weights: HostArray  # Those rows have these weights.
 
 
 def in_blocks(
-    plan: Rows, cells: int, rows_read: int, lanes: Lanes
-) -> tuple[Rows, Callable[[], tuple[Lines]]]:
-    """Items whose lines of `cells` fit the cache, and the function that makes their scratch."""
+    plan: Blocks, cells: int, rows_read: int, lanes: Lanes
+) -> tuple[Blocks, Callable[[], tuple[LineScratch]]]:
+    """Return blocks whose lines of `cells` fit the cache, and a function that makes scratch."""
     width, dtype = len(lanes), lanes[0].dtype
-    pitch = (-(-cells // width) + 1) * width  # a store can overreach by a vector
+    pitch = (-(-cells // width) + 1) * width  # A store can run on by a vector.
     rows = min(max(_BLOCK_ELEMENTS // pitch, 1), plan.height)
 
-    def scratch() -> tuple[Lines]:
+    def scratch() -> tuple[LineScratch]:
         starts, weights = np.empty(rows_read + 1, np.int64), np.empty(rows_read + 1, dtype)
         data = workspace(rows * pitch + width, dtype)
-        return (Lines(data, pitch, starts, weights),)
+        return (LineScratch(data, pitch, starts, weights),)
 
     return plan._replace(rows=rows), scratch
 
@@ -73,16 +73,16 @@ def in_blocks(
 def spread(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     shares: PerAxis,
     lanes: Lanes,
     stride: Lanes,
     grad: HostArray,
     grad_x: HostArray,
-    lines: Lines,
+    lines: LineScratch,
 ) -> None:
-    """The gradient of a mean. The length of `stride` is that along the rows, 1 or 2.
+    """Write the gradient of a mean. `len(stride)` is the stride along the rows, 1 or 2.
 
     A line has one element for each window, so each cell adds those of the windows that tap it.
     """
@@ -92,7 +92,7 @@ def spread(
     reach = (wide.kernel - 1) * wide.dilation
     for item in range(first, stop):
         volume, d, top, bottom, left, right, end = item_of(plan, item)
-        origin = (left + wide.before - reach) >> shift  # the window of a line's first element
+        origin = (left + wide.before - reach) >> shift  # A line's first element is this window.
         low, high = max(origin, 0), min(origin + lines.pitch - width, wide.outputs)
         if left != margin:
             margin = left
@@ -120,8 +120,8 @@ def spread(
         for h in range(top, bottom):
             to = ((volume * plan.depth + d) * plan.height + h) * plan.width
             for w in range(left, right, width << shift):
-                even = odd = zero  # with stride 2, the sums of alternate cells
-                start = w + wide.before  # of the window whose first tap is the first lane's cell
+                even = odd = zero  # With stride 2 these sum alternate cells.
+                start = w + wide.before  # This window's first tap is the first lane's cell.
                 for _ in range(wide.kernel):
                     at = (h - top) * lines.pitch + ((start + shift) >> shift) - origin
                     if start & shift:

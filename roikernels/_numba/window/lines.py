@@ -35,8 +35,8 @@ from roikernels._numba.simd.vectors import (
 )
 from roikernels._numba.window.rows import (
     Axes,
+    Blocks,
     PerAxis,
-    Rows,
     Strides,
     combine,
     item_of,
@@ -137,7 +137,7 @@ def _fold(
 def pool(
     first: int,
     stop: int,
-    plan: Rows,
+    plan: Blocks,
     axes: Axes,
     strides: Strides,
     lines: Lines,

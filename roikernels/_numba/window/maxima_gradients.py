@@ -11,14 +11,14 @@ import numpy as np
 
 from roikernels._core.device import DType, HostArray
 from roikernels._core.types import UINT8, sum_type
-from roikernels._numba.jit import inline, kernel, plain
-from roikernels._numba.simd.memory import LINE, assign, flat, get, scalar
-from roikernels._numba.simd.runs import clear
+from roikernels._numba.jit import as_int64, inline, kernel
+from roikernels._numba.simd.memory import LINE, assign, clear, flat, get, scalar
 from roikernels._numba.simd.vectors import Lanes, lanes_of, unroll_loops, zeros
 from roikernels._numba.threads import run_shared, threads_for
 
-_FEW_OUTPUTS = 12  # cells for each output, from which three passes over those beat two over these
-_CLEARED_TOGETHER = 2**10  # elements of small volumes
+# With this many cells an output, three passes over the outputs beat two over the cells.
+_FEW_OUTPUTS = 12
+_CLEARED_TOGETHER = 2**10  # Small volumes are cleared this many elements at a time.
 
 
 @inline
@@ -40,7 +40,7 @@ def _scatter(
     lanes: Lanes,
     is_bad: HostArray,
 ) -> None:
-    """An item is `block` channels of a volume. Zeros come just ahead, for the sums to find them."""
+    """Scatter `block` channels of a volume for each item, clearing just ahead of the sums."""
     unroll_loops()
     outputs, cells, channels, block = sizes
     blocks, size, zero = -(-channels // block), cells * channels, zeros(lanes)
@@ -76,15 +76,15 @@ def _scatter(
                     last = max(last, np.uint64(get(indices, c)))
                 if _refuses(last, cells, is_bad):
                     return
-                if base + plain(last) * channels >= cleared:
-                    earlier, cleared = cleared, base + (plain(last) + 1) * channels
+                if base + as_int64(last) * channels >= cleared:
+                    earlier, cleared = cleared, base + (as_int64(last) + 1) * channels
                     clear(grad_x, earlier, cleared, zero)
                 for c in range(low, high):
                     to = base + get(indices, at + c) * channels + c
                     assign(grad_x, to, get(grad_x, to) + scalar(grad, at + c))
             clear(grad_x, cleared, end, zero)
             cleared = end
-        volume, part = (volume, part + 1) if part + 1 < blocks else (volume + 1, plain(0))
+        volume, part = (volume, part + 1) if part + 1 < blocks else (volume + 1, as_int64(0))
 
 
 @kernel
@@ -99,7 +99,7 @@ def _scatter_few(
     is_bad: HostArray,
     sums: HostArray,
 ) -> None:
-    """Through wider `sums` of one volume, of which it touches only what it needs."""
+    """Scatter through wider `sums` for one volume, touching only the cells that get a gradient."""
     outputs, cells, channels = sizes
     for volume in range(first, stop):
         base, start = volume * cells * channels, volume * outputs * channels
@@ -118,13 +118,14 @@ def _scatter_few(
 
 
 def are_few(grad: HostArray, grad_x: HostArray) -> bool:
-    """Whether `scatter` can take a `grad_x` that has not the type of the sums."""
+    """Say whether `scatter` can take a `grad_x` that does not have the type of the sums."""
     return grad.size * _FEW_OUTPUTS < grad_x.size
 
 
 def scatter(
     grad: HostArray, indices: HostArray, grad_x: HostArray, dtype: DType, channels: int
 ) -> None:
+    """Add each gradient at its index, or raise IndexError if one is out of range."""
     cells, outputs = math.prod(grad_x.shape[2:]), math.prod(grad.shape[2:])
     volumes, work = grad_x.size // (cells * channels), grad_x.size + 8 * grad.size
     arrays, is_bad = (flat(grad), flat(indices), flat(grad_x)), np.zeros(1, UINT8)

@@ -12,8 +12,7 @@ from roikernels._core.layout import dense_strides, is_dense
 from roikernels._core.types import FLOAT32, FLOAT64, INT32, INT64, LONG_SUM, UINT8, UINT16, sum_type
 from roikernels._geometry.windows import most_taps
 from roikernels._numba.simd.memory import compared_type, flat, memory_of, origin_of
-from roikernels._numba.simd.runs import lanes_for
-from roikernels._numba.simd.vectors import REGISTER, lanes_of
+from roikernels._numba.simd.vectors import REGISTER, lanes_for, lanes_of
 from roikernels._numba.threads import run_shared
 from roikernels._numba.window import forward as kernels
 from roikernels._numba.window import lines
@@ -21,11 +20,11 @@ from roikernels._numba.window.lines import RADIX
 from roikernels._numba.window.rows import (
     UNIT,
     Axes,
-    Rows,
+    Blocks,
     Strides,
+    blocks_of,
     counts_of,
     has_short_extent,
-    rows_of,
     three_axes,
 )
 
@@ -112,7 +111,7 @@ def pool_directly(window: Window, source: Source, out: HostArray, indices: Any) 
     counts, empty = _reduction(window, axes, source.dtype, taps)
     reach = math.prod(source.shape[2:]) + 32 * (wide.stride + wide.dilation) + wide.before
     numbers = partial(lanes_of, INT32 if reach + wide.after < 2**30 else INT64)
-    plan = rows_of(outputs, [axis.outputs for axis in axes], source.channels)
+    plan = blocks_of(outputs, [axis.outputs for axis in axes], source.channels)
     work = math.prod(source.shape) + outputs * (taps / 4 + 1)
     share, arrays = (plan.items, work, plan, axes), (source.memory, out, indices)
     if source.channels > 1:
@@ -134,7 +133,7 @@ def pool_directly(window: Window, source: Source, out: HostArray, indices: Any) 
 def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
     """Pool down the columns and then along the rows, or return False if that does not suit."""
     axes = three_axes(window.axes)
-    if axes != (UNIT, UNIT, *window.axes)[-3:]:  # Rows were joined, which needs a dense array.
+    if axes != (UNIT, UNIT, *window.axes)[-3:]:  # Blocks were joined, which needs a dense array.
         if not source.is_dense():
             return False
         shape = (*source.shape[:2], *[axis.length for axis in axes])
@@ -187,7 +186,7 @@ def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> b
 
     outputs, gap = _outputs(source, axes), channels * wide.dilation
     volumes = source.shape[0] * source.shape[1] // channels
-    plan = Rows(volumes, deep.outputs, tall.outputs, wide.outputs, channels, rows, columns)
+    plan = Blocks(volumes, deep.outputs, tall.outputs, wide.outputs, channels, rows, columns)
     stages = [
         [
             (RADIX ** (n + 1) - 1) * gap,

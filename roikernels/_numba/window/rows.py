@@ -1,4 +1,4 @@
-"""What the window kernels share: three spatial axes, rows as items of work, and a reduction."""
+"""The window kernels share three spatial axes, blocks of rows as work items, and a reduction."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from roikernels._core.device import DType, HostArray
 from roikernels._core.geometry import WindowAxis
 from roikernels._geometry import windows
-from roikernels._numba.jit import inline, plain
+from roikernels._numba.jit import as_int64, inline
 from roikernels._numba.simd.maxima import greater
 from roikernels._numba.simd.vectors import Vector
 
@@ -23,8 +23,8 @@ _ITEM_ELEMENTS = 2**14
 
 @inline
 def quotient(a: int, b: int) -> int:
-    """Of numbers that are not negative. Some CPUs take 90 cycles to divide in 64 bits."""
-    return a // b if (a | b) >> 32 else plain(np.uint32(a) // np.uint32(b))
+    """Divide numbers that are not negative, in 32 bits if they fit, which is far quicker."""
+    return a // b if (a | b) >> 32 else as_int64(np.uint32(a) // np.uint32(b))
 
 
 @inline
@@ -35,6 +35,7 @@ def _split(a: int, b: int) -> tuple[int, int]:
 
 @inline
 def taps_on_input(axis: WindowAxis, window: int) -> tuple[int, int]:
+    """Return a window's first input cell and its number of cells."""
     if axis.kernel:
         return _taps_on_input(axis, window)
     first = quotient(window * axis.length, axis.outputs)
@@ -43,7 +44,7 @@ def taps_on_input(axis: WindowAxis, window: int) -> tuple[int, int]:
 
 @inline
 def windows_over(axis: WindowAxis, cell: int) -> tuple[int, int]:
-    """As its namesake in `_geometry`, with a shift for the usual strides."""
+    """Return the first window over a cell and how many there are, dividing as little as it can."""
     if not axis.kernel:
         first = quotient(cell * axis.outputs, axis.length)
         return first, quotient((cell + 1) * axis.outputs - 1, axis.length) + 1 - first
@@ -58,7 +59,7 @@ def windows_over(axis: WindowAxis, cell: int) -> tuple[int, int]:
 
 @inline
 def combine(so_far: Vector, value: Vector, counts: PerAxis | None) -> Vector:
-    """One step of a mean's sum, or without `counts` of a maximum."""
+    """Add a value to a mean's sum, or without `counts` take the maximum."""
     if counts is None:
         return greater(value, so_far)
     return so_far + value
@@ -66,7 +67,7 @@ def combine(so_far: Vector, value: Vector, counts: PerAxis | None) -> Vector:
 
 @inline
 def has_tap(axis: WindowAxis, window: int, cell: int) -> bool:
-    """Whether a window whose extent covers a cell has a tap on it."""
+    """Say whether a window whose extent covers a cell has a tap on it."""
     return axis.dilation == 1 or (cell + axis.before - window * axis.stride) % axis.dilation == 0
 
 
@@ -85,28 +86,28 @@ def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
 
 
 def has_short_extent(wide: WindowAxis) -> bool:
-    """Whether a line's padding costs no more than its cells."""
+    """Say whether the windows slide, and pad a row by no more than about twice its length."""
     return 0 < wide.kernel * wide.dilation <= 2 * wide.length + 32
 
 
 def counts_of(axes: Axes, count_padding: bool, divisor: int, dtype: DType) -> PerAxis:
-    """Each axis's factor of each window's divisor, then ones for a vector to overreach into."""
+    """Return each axis's factor of each window's divisor, padded with ones for vector loads."""
     deep, tall, wide = (np.ones(axis.outputs + _OVERREACH, dtype) for axis in axes)
     if divisor:
         wide.fill(divisor)
         return deep, tall, wide
     for axis, counts in zip(axes, (deep, tall, wide), strict=True):
-        for first in range(0, axis.outputs, _ITEM_ELEMENTS):  # so that the scratch stays small
+        for first in range(0, axis.outputs, _ITEM_ELEMENTS):  # This keeps the scratch small.
             stop = min(first + _ITEM_ELEMENTS, axis.outputs)
             counts[first:stop] = windows.divisors(axis, count_padding, np.arange(first, stop))
     return deep, tall, wide
 
 
 class Strides(NamedTuple):
-    """In elements, of an array whose rows are dense. Channels-first, each plane is a volume."""
+    """These strides count elements. Rows are dense. With channels first, each plane is a volume."""
 
     origin: int
-    planes: int  # in an image, or 1 if all volumes are evenly spaced
+    planes: int  # An image has this many planes, or 1 if all volumes are evenly spaced.
     image: int
     plane: int
     slice: int
@@ -121,8 +122,8 @@ def volume_start(strides: Strides, volume: int) -> int:
     return strides.origin + image * strides.image + plane * strides.plane
 
 
-class Rows(NamedTuple):
-    """A written array as (volumes, depth, height, width, channels), cut into items.
+class Blocks(NamedTuple):
+    """This cuts a written array, (volumes, depth, height, width, channels), into work items.
 
     An item is `rows` rows and `columns` columns of one slice.
     """
@@ -141,18 +142,18 @@ class Rows(NamedTuple):
         return self.volumes * self.depth * blocks
 
 
-def rows_of(size: int, sides: list[int], channels: int) -> Rows:
+def blocks_of(size: int, sides: list[int], channels: int) -> Blocks:
     depth, height, width = sides
     rows = min(max(_ITEM_ELEMENTS // (width * channels), 1), height)
     columns = min(max(_ITEM_ELEMENTS // channels, 1), width)
-    return Rows(
+    return Blocks(
         size // (math.prod(sides) * channels), depth, height, width, channels, rows, columns
     )
 
 
 @inline
-def item_of(plan: Rows, item: int) -> tuple[int, int, int, int, int, int, int]:
-    """The volume, slice, top, bottom, left and right of an item, and where its memory ends."""
+def item_of(plan: Blocks, item: int) -> tuple[int, int, int, int, int, int, int]:
+    """Return an item's volume, slice, top, bottom, left and right, and where its memory ends."""
     top, bottom, left, right = 0, plan.height, 0, plan.width
     if plan.columns < plan.width:
         item, block = _split(item, quotient(plan.width - 1, plan.columns) + 1)
@@ -163,5 +164,5 @@ def item_of(plan: Rows, item: int) -> tuple[int, int, int, int, int, int, int]:
         top = block * plan.rows
         bottom = min(top + plan.rows, bottom)
     end = ((item * plan.height + bottom - 1) * plan.width + right) * plan.channels
-    volume, depth = _split(item, plan.depth) if plan.depth > 1 else (item, plain(0))
+    volume, depth = _split(item, plan.depth) if plan.depth > 1 else (item, as_int64(0))
     return volume, depth, top, bottom, left, right, end

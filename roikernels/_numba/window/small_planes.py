@@ -1,4 +1,4 @@
-"""Windows on many small planes, which leave most lanes idle unless the channels go last."""
+"""Many small planes leave most lanes idle, so they are pooled with their channels last."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,11 @@ from roikernels._core.geometry import Window
 from roikernels._geometry.windows import is_whole
 from roikernels._numba.copying import copy, empty_in_order, in_order
 
-_SMALL_PLANE, _SHORT_ROW = 64, 8  # cells. A plane of short rows may be that many times larger
-_LEAST_PLANES = 512  # that repay the copies' fixed cost
-_LEAST_CHANNELS = 16  # with fewer, all images are taken as one
-_PIECE_ELEMENTS, _MOST_PIECES = 2**20, 8  # so that the copies stay within the scratch limit
+# A small plane has this many cells, or eight times as many if its rows are short.
+_SMALL_PLANE, _SHORT_ROW = 64, 8
+_LEAST_PLANES = 512  # Fewer planes do not repay the copies.
+_LEAST_CHANNELS = 16  # With fewer channels, all images are taken as one.
+_PIECE_ELEMENTS, _MOST_PIECES = 2**20, 8  # These keep the copies within the scratch limit.
 
 
 def suit(window: Window, shape: Shape) -> bool:
@@ -23,7 +24,7 @@ def suit(window: Window, shape: Shape) -> bool:
 def transposed(
     step: Callable[..., None], source: HostArray, target: HostArray, indices: HostArray | None
 ) -> None:
-    """Take a channels-last `step` on channels-first arrays, of which it writes the last two."""
+    """Run a channels-last `step` on copies of channels-first arrays, and copy its results back."""
     arrays = [source, target] if indices is None else [source, target, indices]
     if source.shape[1] < _LEAST_CHANNELS:
         arrays = [array.reshape(1, -1, *array.shape[2:]) for array in arrays]

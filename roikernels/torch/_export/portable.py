@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels._inputs.box_forms import Regions
+from roikernels._inputs.box_forms import BoxArguments
 from roikernels._ops import window_call
-from roikernels._ops.outlines import OUTLINES
 from roikernels._ops.roi_call import RoiCall
+from roikernels._ops.shape_only import SHAPE_ONLY
 from roikernels.torch._export.compose import compose, geometry_of
 from roikernels.torch._ops import shapes
 from roikernels.torch._ops.autograd import OPS, refuse_gradient
@@ -88,7 +88,7 @@ def outline(value: Any, name: str, has_values: bool = False) -> Any:
         return [outline(part, name, has_values) for part in value]
     if value is None or (has_values and value.is_cpu and name not in ("x", "offsets")):
         return None if value is None else view(value, name)
-    return OUTLINES.array(tuple(map(example_size, value.shape)), numpy_type(value.dtype, name))
+    return SHAPE_ONLY.array(tuple(map(example_size, value.shape)), numpy_type(value.dtype, name))
 
 
 def quiet_tracer() -> AbstractContextManager[Any]:
@@ -114,7 +114,7 @@ def _composed(
     else:
         boxes, box_sets, *others = arrays
         given = dict(zip(op.arrays[3:], others, strict=True))
-        regions = Regions(box_sets or boxes, **given, quiet=named["quiet"])
+        regions = BoxArguments(box_sets or boxes, **given, quiet=named["quiet"])
         RoiCall(op.operator, geometry, x, regions, named["channel_axis"])
     with without_autocast(_first_map(arguments)):
         return compose(op, geometry, named, for_onnx)

@@ -35,7 +35,7 @@ def read_sizes(value: Any, name: str, rank: int) -> tuple[int, ...]:
 
 def _padding(value: Any, name: str, rank: int) -> tuple[int, ...]:
     """Return the padding before and after the first axis, then that of the next, and so on."""
-    value = 0 if isinstance(value, str) else options.plain(value, name)
+    value = 0 if isinstance(value, str) else options.unwrapped(value, name)
     if not options.is_sequence(value):
         return read_sizes(value, name, 2 * rank)
     flat = tuple([n for item in value for n in read_sizes(item, name, 2)])

@@ -9,8 +9,8 @@ from roikernels._core.device import Array
 from roikernels._core.layout import has_channels_last
 from roikernels._core.types import INT64
 from roikernels._inputs.arrays import native
-from roikernels._inputs.box_forms import Regions
-from roikernels._inputs.features import Outline, read_features
+from roikernels._inputs.box_forms import BoxArguments
+from roikernels._inputs.features import FeatureSpec, read_features
 from roikernels._ops import roi_call, window_call
 from roikernels._ops.replay import replayed
 from roikernels._ops.roi_call import RoiCall
@@ -60,9 +60,11 @@ def _split_arguments(op: PoolingOp, arguments: Sequence[Any]) -> tuple[Any, Setu
     return _view(arguments[start + 1 if arguments[start] is None else start], "boxes"), setup
 
 
-def _regions(boxes: Any, setup: Setup, quiet: bool = True) -> Regions:
+def _regions(boxes: Any, setup: Setup, quiet: bool = True) -> BoxArguments:
     named = dict(zip(setup[3::2], setup[4::2], strict=True))
-    return Regions(boxes, **{"image_index": None, "boxes_per_image": None, **named}, quiet=quiet)
+    return BoxArguments(
+        boxes, **{"image_index": None, "boxes_per_image": None, **named}, quiet=quiet
+    )
 
 
 @replayed
@@ -101,7 +103,7 @@ def _grad_x(
 ) -> Any:
     (operator, geometry, channel_axis), rank = setup[:3], len(grad.shape)
     maps = [
-        Outline(tuple(shapes[start : start + rank]), grad.dtype, channels_last)
+        FeatureSpec(tuple(shapes[start : start + rank]), grad.dtype, channels_last)
         for start in range(0, len(shapes), rank)
     ]
     x = maps if operator.pyramid else maps[0]

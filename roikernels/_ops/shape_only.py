@@ -1,4 +1,4 @@
-"""Calls on arrays that have no memory: they make every check of shapes, and give the results'."""
+"""A call on arrays without memory makes every check of shapes, and gives the results' shapes."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from roikernels._core.device import DeviceArray, DType, HostArray, Runtime, Shap
 from roikernels._core.layout import dense_strides
 
 
-class Outlines(Runtime):
-    """A device, its back end and that one's engines, none of which do anything."""
+class ShapeOnly(Runtime):
+    """This stands for a device, its back end and their engines, and does nothing."""
 
     device = 0
     reads_views = False
@@ -23,7 +23,7 @@ class Outlines(Runtime):
     def upload(self, host: HostArray) -> DeviceArray:
         return self.array(host.shape, host.dtype)
 
-    def roi_engine(self, *job: Any) -> "Outlines":
+    def roi_engine(self, *job: Any) -> "ShapeOnly":
         return self
 
     def launch(self, *arguments: Any) -> None:
@@ -32,10 +32,10 @@ class Outlines(Runtime):
     points = overlap = crop = roi_engine
 
     def __getattr__(self, name: str) -> Any:
-        """Any other method of a back end or an engine."""
+        """Make any other method of a back end or an engine do nothing."""
         if name.startswith("_"):
             raise AttributeError(name)
         return self.launch
 
 
-OUTLINES = Outlines()
+SHAPE_ONLY = ShapeOnly()

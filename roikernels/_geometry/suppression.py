@@ -1,16 +1,17 @@
-"""The orders in which both CPU back ends take the boxes that they suppress."""
+"""Both CPU back ends order the boxes of a suppression by score, by group and by position."""
 
 import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT32
 
-_FEW = 512  # up to here the stable sort is quicker than the vectorised one and a look for ties
+_FEW = 512  # Up to here the stable sort is quicker than the vectorised one and a search for ties.
 _LABELS = 2**20
+BUNCH = 512  # This many boxes in one cell cost about as much to search as to sort again.
 
 
 def by_falling_score(scores: HostArray) -> HostArray:
-    """Indices, the lower first among equal scores."""
+    """Return the indices from the highest score down, the lower index first among equals."""
     if scores.dtype.kind in "biu":
         keys = ~scores
     else:
@@ -28,7 +29,7 @@ def by_falling_score(scores: HostArray) -> HostArray:
 
 
 def labels_of(groups: HostArray | None, count: int) -> tuple[HostArray, int]:
-    """Each group as an int32 from 0 up, and the bits that those take."""
+    """Number the groups from 0 up as int32, and also return how many bits those labels take."""
     if groups is None:
         return np.zeros(count, np.int32), 0
     if groups.dtype.kind in "iu":
@@ -37,3 +38,17 @@ def labels_of(groups: HostArray | None, count: int) -> tuple[HostArray, int]:
             return groups.astype(np.int32) - least, (most - least).bit_length()
     values, labels = np.unique(groups, return_inverse=True)
     return labels.astype(np.int32), len(values).bit_length()
+
+
+def is_bunched(cells: HostArray) -> bool:
+    """Say whether BUNCH boxes share a cell, given the cell of every BUNCH-th box along the Z curve.
+
+    A few far boxes can leave all the rest in one cell. The search tree cannot tell those apart.
+    """
+    return bool(np.count_nonzero(cells[1:] == cells[:-1]))
+
+
+def evened(centres: HostArray) -> HostArray:
+    """Return the rank of each centre along one axis, which spreads bunched boxes evenly."""
+    ranks: HostArray = np.sort(centres).searchsorted(centres)
+    return ranks
