@@ -6,7 +6,6 @@ its sources and its contents. So a file that is stale or damaged is only compile
 """
 
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,7 +17,9 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.core import caching, serialize
+from numba.extending import is_jitted
+
+from roikernels._numba import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +27,8 @@ _FOLDER = Path(__file__).parent
 _PACKAGE = __name__.rpartition(".")[0]
 _read = cache(Path.read_bytes)
 # Every kernel is built with these.
-_COMMON = [_read(path) for path in (_FOLDER / "jit.py", *sorted(_FOLDER.glob("simd/*.py")))]
+_COMMON = [_FOLDER / "jit.py", _FOLDER / "private.py", *sorted(_FOLDER.glob("simd/*.py"))]
+_COMMON_SOURCES = list(map(_read, _COMMON))
 _compiled: set[Any] = set()
 
 
@@ -48,7 +50,7 @@ def _ingredients(module: str, seen: set[str]) -> Iterator[bytes]:
     seen.add(module)
     yield _source(module)
     for name, value in vars(sys.modules[module]).items():
-        function = value.py_func if isinstance(value, numba.core.dispatcher.Dispatcher) else value
+        function = value.py_func if is_jitted(value) else value
         if isinstance(value, int | float):
             yield f"{name}={value}".encode()
         elif isinstance(function, FunctionType) and function in _compiled:
@@ -65,49 +67,57 @@ def _named_tuples(kinds: Any) -> Iterator[Any]:
             yield from _named_tuples(kind)
 
 
-class KernelCache(caching.NullCache):  # type: ignore[misc]
-    """This replaces a dispatcher's cache, in the folder that Numba would choose."""
+def _folders() -> list[Path]:
+    """Return where kernels are kept. All are read, and the first that can be is written."""
+    # Each installation has its own name in a folder that several may share.
+    own = f"roikernels-{sha256(bytes(_FOLDER)).hexdigest()[:16]}"
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, own)]
+    return [_FOLDER / "__pycache__", Path(private.user_cache_dir("numba"), own)]
+
+
+class KernelCache(private.NullCache):  # type: ignore[misc]
+    """This replaces the disk cache of one kernel's dispatcher."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._format = function, caching.CompileResultCacheImpl(function)
+        self._function = function
 
-    def _entry(self, signature: Any, codegen: Any) -> tuple[Path, bytes]:
-        """Return the file of one signature, and a digest of all that is compiled into it."""
+    def _entry(self, signature: Any, codegen: Any) -> tuple[str, bytes]:
+        """Return one signature's file name, and a digest of all that is compiled into it."""
         function, tuples = self._function, list(_named_tuples(signature))
-        versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
-        key = function.__module__, signature, codegen.magic_tuple(), versions
+        versions = sys.version, numba.__version__, np.__version__
+        target = private.target_of(codegen), numba.config.BOUNDSCHECK
+        key = function.__module__, signature, target, versions
         name = f"{function.__name__}-{sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
 
         # A loop that several engines share is specialised by a named tuple of the engine's own.
         own = [kind.__module__ for kind in tuples if kind.__module__.startswith(_PACKAGE)]
-        parts, seen = [*_COMMON, repr([kind._fields for kind in tuples]).encode()], set[str]()
+        parts = [*_COMMON_SOURCES, repr([kind._fields for kind in tuples]).encode()]
+        seen: set[str] = set()
         for module in function.__module__, *own:
             parts += _ingredients(module, seen)
-        sources = sha256(name.encode() + b"".join(parts)).digest()
-        return Path(self._format.locator.get_cache_path(), name), sources
+        return name, sha256(name.encode() + b"".join(parts)).digest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        path, sources = self._entry(signature, context.codegen())
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            return None
-        digest, contents = stored[: len(sources)], stored[len(sources) :]
-        if digest != sha256(sources + contents).digest():
-            return None
-        return self._format.rebuild(context, pickle.loads(contents))
+        name, sources = self._entry(signature, context.codegen())
+        for folder in _folders():
+            with suppress(OSError):
+                stored = (folder / name).read_bytes()
+                digest, contents = stored[: len(sources)], stored[len(sources) :]
+                if digest == sha256(sources + contents).digest():
+                    return private.load_compiled(context, contents)
+        return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if not self._format.check_cachable(result):
-            return
-        path, sources = self._entry(signature, result.codegen)
-        contents = serialize.dumps(self._format.reduce(result))
-        draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-        with suppress(OSError):  # A full disk costs only the next process's time.
-            try:
-                self._format.locator.ensure_cache_path()
-                draft.write_bytes(sha256(sources + contents).digest() + contents)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        name, sources = self._entry(signature, result.codegen)
+        contents = private.dump_compiled(result)
+        for folder in _folders():
+            draft = folder / f"{name}.{os.urandom(8).hex()}.tmp"
+            with suppress(OSError):  # A full or read-only disk costs only the next process's time.
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    draft.write_bytes(sha256(sources + contents).digest() + contents)
+                    draft.replace(folder / name)
+                    return
+                finally:
+                    draft.unlink(missing_ok=True)

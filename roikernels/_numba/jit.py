@@ -1,30 +1,24 @@
 """These decorators compile kernels and their helpers."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from llvmlite.binding import ffi
 from numba import njit
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import overload, register_jitable
 
 from roikernels._core import loading
+from roikernels._numba import private
 from roikernels._numba.cache import KernelCache, track
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Nothing is allocated, so reference counts, which are atomic, can go. There is no fast-math.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INNER = {**_OPTIONS, "no_cpython_wrapper": True}
+# Dividing by zero raises nothing, and there is no fast-math.
+_OPTIONS = {"error_model": "numpy", **private.KERNEL_OPTIONS}
+_INNER = {"error_model": "numpy", **private.HELPER_OPTIONS}
 
-# A child must not inherit a lock that another thread holds while it compiles.
-loading.fork_locks += [global_compiler_lock, ffi.lib._lock]
-# Numba would import most of itself at the first call, where Ctrl-C could leave that half done.
-with global_compiler_lock:
-    cpu_target.target_context.refresh()
+loading.fork_locks += private.COMPILER_LOCKS
+private.import_compiler()
 
 # Numba compiles a function anew for each literal argument. Wrapping the literal in this avoids
 # that.
@@ -34,8 +28,7 @@ as_int64 = cast(Callable[[Any], int], np.int64)
 def kernel(function: F) -> F:
     """Compile a function that Python calls, and cache it on disk."""
     compiled = njit(nogil=True, **_OPTIONS)(track(function))
-    with suppress(RuntimeError):  # no folder is writable
-        compiled._cache = KernelCache(function)
+    private.set_cache(compiled, KernelCache(function))
     return cast(F, compiled)
 
 

@@ -1,5 +1,6 @@
 """Numba's kernels on disk: what makes them stale, and what happens when the files are bad."""
 
+import errno
 import importlib
 import os
 import resource
@@ -67,6 +68,23 @@ def test_another_signatures_code_is_never_run(folder):
     first, second = folder.rglob("*.nbc")
     shutil.copy(first, second)
     assert compilations(float, int) == 1
+
+
+def test_a_baked_cache_is_read_where_nothing_can_be_written(folder, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    compilations(float)
+    for name in "open", "mkdir":
+        monkeypatch.setattr(os, name, refuse)
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    assert [compilations(float), compilations(int), compilations(int)] == [0, 1, 1]
+
+
+def test_a_kernel_goes_to_the_first_folder_that_takes_it(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path / "file" / "a", tmp_path / "b"])
+    assert [compilations(float), compilations(float)] == [1, 0]
 
 
 def test_a_full_disk_leaves_nothing_behind(folder):

@@ -11,10 +11,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from roikernels._core.device import HostArray
 from roikernels._numba.jit import inline
+from roikernels._numba.private import cgutils
 from roikernels._numba.simd.memory import I64, Memory, get, keep_rolled
 from roikernels._numba.simd.vectors import (
     I32,

@@ -9,7 +9,6 @@ in `left` say which of them still hold a box that has been neither visited nor d
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import SLACK
@@ -24,6 +23,7 @@ from roikernels._numba.overlap.records import (
     run_at,
     write_record,
 )
+from roikernels._numba.private import trailing_zeros
 from roikernels._numba.simd.memory import assign, get
 from roikernels._numba.simd.vectors import Lanes, zeros
 

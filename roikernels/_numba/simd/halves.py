@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from roikernels._numba.private import target_of
 from roikernels._numba.simd.vectors import constant
 
 RECORDS = {name: np.dtype([(name, np.uint16)], align=True) for name in ("float16", "bfloat16")}
@@ -21,7 +22,7 @@ def _as(builder: Any, step: str, value: Any, element: Any) -> Any:
 
 
 def _has_instructions(context: Any, name: str) -> bool:
-    return name == "float16" and "+f16c" in context.codegen().magic_tuple()[2]
+    return name == "float16" and "+f16c" in target_of(context.codegen())[2]
 
 
 def widen(context: Any, builder: Any, name: str, bits: Any) -> Any:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.layout import byte_range
 from roikernels._core.types import BOOL, FLOAT32, UINT8
 from roikernels._numba.jit import inline
+from roikernels._numba.private import cgutils
 from roikernels._numba.simd import halves
 from roikernels._numba.simd.vectors import (
     I32,

@@ -12,10 +12,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from roikernels._core.device import DType
+from roikernels._numba.private import cgutils
 
 I32 = ir.IntType(32)
 REGISTER = 64  # This many bytes fill one AVX-512 register, or two of AVX.
