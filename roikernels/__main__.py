@@ -24,7 +24,7 @@ def _cpu(name: str) -> Iterator[tuple[str, Place]]:
 
 @contextmanager
 def _cuda(name: str) -> Iterator[tuple[str, Place]]:
-    from roikernels._cuda.runtime.compiler import load_cupy
+    from roikernels._cuda.compiler import load_cupy
 
     cupy = load_cupy()
     card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()

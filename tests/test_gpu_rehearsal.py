@@ -168,4 +168,4 @@ def test_every_step_runs_and_a_failure_stops_none(tmp_path):
     assert re.search(r"Tracker step .* (flat|torchvision)", written["tables.md"])
     assert re.search(r"of 3 calls(.|\n)*deformable_attention.* flat", written["tables.md"])
     assert re.search(r"Global .* float16 .* pytorch", written["tables.md"])
-    assert re.search(r"\w+\.tuning\.\w+ \d+ -> \d+: [\d.]+x as fast", written["sweep.txt"])
+    assert re.search(r"tuning\.\w+\.\w+ \d+ -> \d+: [\d.]+x as fast", written["sweep.txt"])

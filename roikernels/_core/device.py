@@ -4,12 +4,10 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from roikernels._core.symbols import NotRecordable, Symbol
 
 Shape = tuple[int, ...]
 Strides = Shape | None  # in bytes. None is C order, which frameworks allocate soonest
@@ -90,6 +88,11 @@ class Runtime(ABC):
         return launch_all
 
 
+def aligned(size: int) -> int:
+    """Round a size up to the 256 bytes to which GPU allocations are aligned."""
+    return (size + 255) & -256
+
+
 def filled(template: ctypes.Structure, fields: Fields) -> ctypes.Structure:
     """A copy of a kernel's parameters, with some fields set."""
     parameters = type(template).from_buffer_copy(template)
@@ -124,20 +127,6 @@ class DeviceArray:
         shape = tuple([self.shape[axis] for axis in axes])
         strides = tuple([self.strides[axis] for axis in axes])
         return DeviceArray(self.pointer, shape, strides, self.dtype, self.runtime, self.owner)
-
-
-class HostStandIn:
-    """An array in host memory while a call is traced. Only an `opaque` function gets its values."""
-
-    __slots__ = ("dtype", "shape", "symbol")
-
-    def __init__(self, shape: Shape, dtype: DType, symbol: Symbol) -> None:
-        self.shape, self.dtype, self.symbol = shape, dtype, symbol
-
-    def __getattr__(self, *_: Any) -> NoReturn:
-        raise NotRecordable
-
-    __bool__ = __eq__ = __getattr__
 
 
 HostArray = NDArray[Any]

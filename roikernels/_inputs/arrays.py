@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._core.device import Array, DeviceArray, HostStandIn, Runtime
-from roikernels._core.symbols import Stage, opaque
+from roikernels._core.device import Array, DeviceArray, Runtime
 from roikernels._core.types import is_feature_type, is_real
+from roikernels._cuda.replay.symbols import HostStandIn, Stage, opaque
 from roikernels._inputs import limits
 from roikernels._inputs.dlpack import read_foreign
 from roikernels._inputs.options import shown
@@ -32,7 +32,7 @@ def _reader(kind: Any) -> Callable[[Any, str], Array]:
     if issubclass(kind, np.ndarray):
         return _read_subclass if kind is not np.ndarray else lambda value, name: value
     if is_cupy(kind):
-        from roikernels._cuda.runtime.cupy_runtime import wrap_cupy
+        from roikernels._cuda.cupy_runtime import wrap_cupy
 
         return wrap_cupy
     if issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):

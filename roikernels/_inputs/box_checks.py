@@ -7,7 +7,7 @@ import numpy as np
 
 from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import BoxKind
-from roikernels._core.symbols import recording
+from roikernels._cuda.replay.symbols import recording
 from roikernels._inputs import limits
 from roikernels._inputs.options import shown
 

@@ -10,13 +10,12 @@ from roikernels._core.device import (
     DeviceArray,
     DType,
     HostArray,
-    HostStandIn,
     Runtime,
     Shape,
 )
 from roikernels._core.geometry import RoiGeometry
-from roikernels._core.symbols import Stage, opaque
 from roikernels._core.types import FLOAT64, quietly
+from roikernels._cuda.replay.symbols import HostStandIn, Stage, opaque
 from roikernels._geometry.levels import choose_levels
 from roikernels._inputs import box_checks, limits
 from roikernels._inputs.box_forms import BoxForm

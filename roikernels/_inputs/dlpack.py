@@ -91,7 +91,7 @@ def read_foreign(value: Any, name: str) -> Array:
             raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
         return host.view(bfloat16()) if exporter.is_bfloat16 else host
     if kind in (_CUDA, _CUDA_MANAGED):
-        from roikernels._cuda.runtime.cupy_runtime import from_dlpack, wrap_cupy
+        from roikernels._cuda.cupy_runtime import from_dlpack, wrap_cupy
 
         with _exportable(value, exporter.device[1]):
             array = from_dlpack(exporter)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from roikernels._core.device import Array, DType, Shape
 from roikernels._core.layout import as_given, channels_to_front, has_channels_last
-from roikernels._core.symbols import largest
+from roikernels._cuda.replay.symbols import largest
 from roikernels._inputs import arrays, limits, options
 
 MAP_RANKS, WINDOW_RANKS = (4,), (3, 4, 5)

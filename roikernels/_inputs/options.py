@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roikernels._core.geometry import Size
-from roikernels._core.symbols import Symbol
+from roikernels._cuda.replay.symbols import Symbol
 from roikernels._inputs import limits
 
 _LONGEST_ARRAY = 1024  # No option has more numbers, so a longer array is refused unread.

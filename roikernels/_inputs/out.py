@@ -7,7 +7,7 @@ import numpy as np
 
 from roikernels._core.device import Array, DeviceArray, DType, Runtime, Shape
 from roikernels._core.layout import byte_range, is_dense_in_some_order
-from roikernels._core.symbols import largest, smallest
+from roikernels._cuda.replay.symbols import largest, smallest
 from roikernels._inputs import arrays
 
 

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from roikernels._core.device import DeviceArray, HostStandIn
-from roikernels._core.symbols import NotRecordable, Program, Stage, Symbol, mapped, recording
-from roikernels._cuda.runtime.script import Owner, Recorder
+from roikernels._core.device import DeviceArray
+from roikernels._cuda.replay.symbols import (
+    HostStandIn,
+    NotRecordable,
+    Program,
+    Stage,
+    Symbol,
+    mapped,
+    recording,
+)
+from roikernels._cuda.replay.tracing import Owner, Recorder
 from roikernels._inputs.arrays import read_array
 from roikernels._ops.facts import holds_rows, role_of
 

@@ -21,7 +21,7 @@ _CPU = 1  # This is DLPack's code for the device.
 
 
 def _on_gpu(context: Any, device: int) -> AbstractContextManager[Any]:
-    from roikernels._cuda.runtime.cupy_runtime import on_external_stream
+    from roikernels._cuda.cupy_runtime import on_external_stream
 
     return on_external_stream(context.stream, device)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from roikernels._core.device import Kernel, Launch
 from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.runtime.launching import c_type, ceil_div
+from roikernels._cuda.launching import c_type, ceil_div
 from roikernels._inputs import arrays
 from tests.benchmarks.workloads import as_list
 

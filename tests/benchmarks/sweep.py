@@ -1,4 +1,4 @@
-"""Times one row on the GPU with each constant of the tuning modules halved and doubled.
+"""Times one row on the GPU with each tuning constant halved and doubled.
 
     python -m tests.benchmarks.sweep ROW [--compile] [--rehearse]
 
@@ -7,17 +7,16 @@ A value is tried only where it changes a launch. Each line is printed as soon as
 
 import argparse
 import ctypes
-import pkgutil
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 
-from roikernels import _cuda as cuda
-from roikernels._cuda.runtime.compiler import load_function
-from roikernels._cuda.runtime.cupy_runtime import CupyRuntime
-from roikernels._cuda.runtime.launching import forget_plans
+from roikernels._cuda import tuning
+from roikernels._cuda.compiler import load_function
+from roikernels._cuda.cupy_runtime import CupyRuntime
+from roikernels._cuda.launching import forget_plans
 from roikernels._ops.replay import forget_calls
 from tests.benchmarks.cases import GPU_CASES, GPU_TARGETS, arrays_of
 from tests.cuda import stub_driver
@@ -38,13 +37,12 @@ def neighbours(value):
 
 
 def settings():
-    """Every (module, constant, other value) to try."""
-    for found in pkgutil.iter_modules(cuda.__path__):
-        if found.ispkg and found.name != "runtime":
-            module = import_module(f"{cuda.__name__}.{found.name}.tuning")
-            for name, value in list(vars(module).items()):
+    """Yield every (engine's namespace, constant, other value) to try."""
+    for engine in vars(tuning).values():
+        if isinstance(engine, type) and engine is not tuning.runtime:
+            for name, value in list(vars(engine).items()):
                 if name.isupper():
-                    yield from [(module, name, other) for other in neighbours(value)]
+                    yield from [(engine, name, other) for other in neighbours(value)]
 
 
 def forget():
@@ -105,11 +103,11 @@ def time_case(timing, side, case, calls, chosen):
 
     want, usual = run()
     print(f"{case} as shipped: {usual * 1e6:.1f} us", flush=True)
-    for module, name, value in chosen:
-        label = f"{module.__name__.split('.')[-2]}.tuning.{name} {getattr(module, name)} -> {value}"
+    for engine, name, value in chosen:
+        label = f"tuning.{engine.__name__}.{name} {getattr(engine, name)} -> {value}"
         print(f"{case} {label}: ", end="", flush=True)  # so that a crash names its cause
         try:
-            with tuned((module, name, value)):
+            with tuned((engine, name, value)):
                 got, seconds = run()
         except Exception as error:
             print(f"refused: {str(error).strip().splitlines()[:1]}", flush=True)

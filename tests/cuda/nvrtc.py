@@ -15,7 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from roikernels._core.device import Kernel
-from roikernels._cuda.runtime.compiler import options_of, source_of
+from roikernels._cuda.compiler import options_of, source_of
 
 
 class Compiled(NamedTuple):

@@ -53,7 +53,11 @@ SMALL = {
         "BACKWARD_WEIGHTS": (4, 1),
         **crops.SMALL["warp"],
     },
-    "bin_max": {"TILES": {1: (4, 8), 8: (4, 8)}, "WEIGHTS": (16, 1)},
+    "bin_max": {
+        "CHANNELS_FIRST_TILE": (4, 8, 1),
+        "CHANNELS_LAST_TILE": (4, 8, 8),
+        "WEIGHTS": (16, 1),
+    },
     "window": {
         "LEAST_TAPS_PER_WORKER": 1,
         "LEAST_TAPS_PER_SPLIT_WORKER": 1,

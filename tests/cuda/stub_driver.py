@@ -236,7 +236,7 @@ def install(drop_launches=False):
     from cupy_cuda.api import driver as driver_api
     from cupy_cuda.api import runtime as runtime_api
 
-    from roikernels._cuda.runtime.cupy_runtime import CupyRuntime
+    from roikernels._cuda.cupy_runtime import CupyRuntime
 
     driver = Driver()
     if drop_launches:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import roikernels
-from roikernels._cuda.runtime import compiler
-from roikernels._cuda.runtime.cupy_runtime import (
+from roikernels._cuda import compiler
+from roikernels._cuda.cupy_runtime import (
     cupy_runtime,
     launcher_on_stream,
     wrap_cupy,

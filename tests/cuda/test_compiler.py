@@ -9,7 +9,7 @@ import pytest
 
 import roikernels
 from roikernels._core.device import Kernel
-from roikernels._cuda.runtime import compiler
+from roikernels._cuda import compiler
 from tests.cuda.nvrtc import compile_kernel
 from tests.operators.processes import ROOT, run_python
 
@@ -102,7 +102,7 @@ def test_a_missing_part_of_cuda_says_what_to_install(removal, message):
 _ON_CARDS = """
 import os, sys
 from tests.cuda import stub_driver
-from roikernels._cuda.runtime.compiler import load_cupy
+from roikernels._cuda.compiler import load_cupy
 import roikernels
 
 def attribute(driver, which, device):
@@ -159,7 +159,7 @@ def test_an_unwritable_cache_is_named_at_every_call(tmp_path, when):
 
 
 def test_the_cuda_back_end_loads_without_cupy():
-    script = "import sys, roikernels._cuda.runtime.cupy_runtime; print('cupy' in sys.modules)"
+    script = "import sys, roikernels._cuda.cupy_runtime; print('cupy' in sys.modules)"
     assert run_python("-c", script, seconds=60).strip() == "False"
 
 

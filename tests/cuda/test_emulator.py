@@ -44,7 +44,7 @@ def emulate(launch, bug=0, x=X, size=64, reverse=False, params=Params):
 
 
 def on_gpu(launch, x, size):
-    from roikernels._cuda.runtime.cupy_runtime import wrap_cupy
+    from roikernels._cuda.cupy_runtime import wrap_cupy
 
     x, out = (wrap_cupy(to_cupy(array)) for array in (x, np.zeros(size, np.float32)))
     x.runtime.launch(launch, Params(x=x.pointer, out=out.pointer, scale=2))

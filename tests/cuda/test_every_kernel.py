@@ -6,8 +6,8 @@ from functools import cache, partial
 import pytest
 
 from roikernels._cuda.backend import CudaBackend
-from roikernels._cuda.runtime.compiler import KERNEL_FOLDER
-from roikernels._cuda.runtime.launching import TYPE_NAMES
+from roikernels._cuda.compiler import KERNEL_FOLDER
+from roikernels._cuda.launching import TYPE_NAMES
 from tests.attention import kernels as attention
 from tests.crops import kernels as crops
 from tests.cuda.nvrtc import compile_kernel

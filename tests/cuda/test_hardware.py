@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from roikernels._cuda.runtime import tuning
+from roikernels._cuda.tuning import runtime
 from tests.backends import BACKENDS, gpu_count
 from tests.cuda import stub_driver
 from tests.emulator import assuming
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA = BACKENDS["cuda"]
 REHEARSAL = stub_driver.driver is not None
-ELEMENTS, BLOCKS, PILE = (2**14, 16, 100) if REHEARSAL else (2**31, tuning.MAX_GRID, 1000)
+ELEMENTS, BLOCKS, PILE = (2**14, 16, 100) if REHEARSAL else (2**31, runtime.MAX_GRID, 1000)
 ONE_MAP = [*ENGINES, "prroi_pool", "roi_align_rotated", "adaptive_avg_pool-global"]
 both_orders = pytest.mark.parametrize("layout", ["dense", "innermost"])
 

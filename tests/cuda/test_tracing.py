@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from roikernels._core.symbols import NotRecordable, Program, Stage, Symbol, mapped
+from roikernels._cuda.replay.symbols import NotRecordable, Program, Stage, Symbol, mapped
 from roikernels._ops import replay, tracing
 from roikernels._ops.call import Call
 from tests.cuda.ledger import NAMES, Block, Ledger, Run

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from roikernels._cuda.runtime.tuning import MULTIPROCESSORS
+from roikernels._cuda.tuning import runtime
 from tests.benchmarks.workloads import LAYOUTS, ROWS
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.workloads import launches_of_row
@@ -77,7 +77,7 @@ def test_launches_fill_a_large_card_and_fit_a_small_one(name, dtype, layout):
     for launch in launches(name, dtype, layout):
         assert broken_limit(launch, compile_kernel(launch.kernel).static_shared, 0) is None
         if launch.kernel.name not in SMALL_KERNELS:
-            assert prod(launch.grid) >= MULTIPROCESSORS, launch
+            assert prod(launch.grid) >= runtime.MULTIPROCESSORS, launch
 
 
 @each_type_of([name for name in ROWS if name not in WITHOUT_CHANNEL_VECTORS])

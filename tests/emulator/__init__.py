@@ -7,13 +7,13 @@ from their ctypes twin. New arrays and shared memory start as poison. It needs g
 """
 
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 
 from roikernels._core.device import DeviceArray
-from roikernels._cuda.runtime.launching import forget_plans
+from roikernels._cuda import tuning as namespaces
+from roikernels._cuda.launching import forget_plans
 from roikernels._ops.replay import forget_calls
 from tests.emulator.build import AVAILABLE, KernelError
 from tests.emulator.memory import holds_poison
@@ -43,9 +43,8 @@ def assuming(tuning):
         for forget in forget_calls, forget_plans:
             forget()
             patches.callback(forget)
-        for folder, constants in tuning.items():
-            module = import_module(f"roikernels._cuda.{folder}.tuning")
-            patches.enter_context(patch.multiple(module, **constants))
+        for engine, constants in tuning.items():
+            patches.enter_context(patch.multiple(getattr(namespaces, engine), **constants))
         yield
 
 

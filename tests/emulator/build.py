@@ -11,7 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from roikernels._cuda.runtime.compiler import options_of, source_of
+from roikernels._cuda.compiler import options_of, source_of
 from tests.emulator.signature import epilogue
 
 HERE = Path(__file__).parent

@@ -7,11 +7,10 @@ from typing import Any
 from roikernels._core.backend import RoiJob
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.types import FLOAT64, INT64, sum_type
-from roikernels._cuda.bin_max import tuning
 from roikernels._cuda.boxes.normalise import BoxList, upright_boxes
 from roikernels._cuda.boxes.problem import Problem, problem_of
 from roikernels._cuda.boxes.tiling import TILED_FIELDS, Tiling, Weights, has_long_sums
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Divisor,
     Plan,
@@ -22,6 +21,7 @@ from roikernels._cuda.runtime.launching import (
     planned,
     vector_width,
 )
+from roikernels._cuda.tuning import bin_max as tuning
 
 
 class BinGrid(ctypes.Structure):
@@ -81,8 +81,8 @@ def plan_backward(
     problem: Problem, source: DType, index: DType, target: DType, long_sums: bool
 ) -> tuple[Plan, Tiling]:
     geometry, channels, _, channels_last, _ = problem
-    owned = max(tuning.TILES) if channels_last else 1
-    tile = tuning.TILES[owned]
+    shape = tuning.CHANNELS_LAST_TILE if channels_last else tuning.CHANNELS_FIRST_TILE
+    tile, owned = shape[:2], shape[2]
     total, depth = FLOAT64 if long_sums else sum_type(target), tuning.THREADS // WARP * owned
     plan = _plan(
         problem,

@@ -7,7 +7,7 @@ from roikernels._core.backend import RoiJob
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.geometry import RoiGeometry
 from roikernels._core.types import UINT8
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Constant,
     Plan,
     c_type,

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from roikernels._core.backend import RoiJob
 from roikernels._core.device import DType
-from roikernels._cuda.runtime import tuning
-from roikernels._cuda.runtime.launching import Defines, c_type, offset_type
+from roikernels._cuda.launching import Defines, c_type, offset_type
+from roikernels._cuda.tuning import runtime as tuning
 
 
 class Problem(NamedTuple):

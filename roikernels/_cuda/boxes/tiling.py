@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 from roikernels._core.device import Fields, Runtime, Shape
 from roikernels._core.geometry import RoiGeometry
-from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import UINT8
-from roikernels._cuda.boxes import tuning
 from roikernels._cuda.boxes.normalise import MAX_LEVELS, Boxes, BoxList, Size
 from roikernels._cuda.boxes.problem import Problem
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Constant,
     Defines,
     Divisor,
@@ -22,6 +19,9 @@ from roikernels._cuda.runtime.launching import (
     constant,
     divisor,
 )
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import boxes as tuning
+from roikernels._cuda.tuning import runtime as gpu
 
 ENTRY_BYTES = 16  # of a ListedTile, and of a Share
 TEAM = 8  # as in boxes/tile_lists.cu

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Constant,
     constant,
 )

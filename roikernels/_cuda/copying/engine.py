@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime, Shape
 from roikernels._core.layout import dense_strides
-from roikernels._core.symbols import largest, smallest
-from roikernels._cuda.copying import tuning
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     Defines,
     Divisor,
@@ -22,6 +19,9 @@ from roikernels._cuda.runtime.launching import (
     planned,
     vector_width,
 )
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import copying as tuning
+from roikernels._cuda.tuning import runtime as gpu
 
 MAX_AXES = 6
 

@@ -3,24 +3,23 @@
 import ctypes
 from typing import Any, NamedTuple
 
-from roikernels._core.device import DeviceArray, DType, Fields, Runtime
+from roikernels._core.device import DeviceArray, DType, Fields, Runtime, aligned
 from roikernels._core.overlap import PairJob, SweepJob
-from roikernels._core.symbols import smallest
 from roikernels._core.types import INT64, UINT8
-from roikernels._cuda.overlap import tuning
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Constant,
     Defines,
     Divisor,
     Plan,
-    aligned,
     c_type,
     ceil_div,
     divisor,
     planned,
     type_code,
 )
+from roikernels._cuda.replay.symbols import smallest
+from roikernels._cuda.tuning import overlap as tuning
 
 _ENTRY_BYTES = 8
 # The workspace's arrays that have one item for each box, and the bytes of those that never differ.

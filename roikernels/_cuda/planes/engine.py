@@ -5,20 +5,21 @@ from typing import Any
 from roikernels._core.backend import RoiJob
 from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.layout import dense_strides
-from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import FLOAT32
 from roikernels._cuda.boxes.normalise import upright_boxes
 from roikernels._cuda.boxes.problem import problem_of
 from roikernels._cuda.boxes.tiling import has_long_sums
 from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.planes import plans, tuning
-from roikernels._cuda.planes.plans import NO_OFFSETS, counts_of
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     ceil_div,
     power_of_two_at_most,
 )
+from roikernels._cuda.planes import plans
+from roikernels._cuda.planes.plans import NO_OFFSETS, counts_of
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import planes as tuning
+from roikernels._cuda.tuning import runtime as gpu
 
 
 class PlanesEngine:

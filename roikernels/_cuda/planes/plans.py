@@ -14,9 +14,7 @@ from roikernels._cuda.boxes.upright import (
     axis_rule,
     whole,
 )
-from roikernels._cuda.planes import tuning
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     WARP,
     Constant,
@@ -30,6 +28,8 @@ from roikernels._cuda.runtime.launching import (
     planned,
     power_of_two_at_least,
 )
+from roikernels._cuda.tuning import planes as tuning
+from roikernels._cuda.tuning import runtime as gpu
 
 # The last three axes of the offsets, for an operator that has none: one class with one part.
 NO_OFFSETS = (2, 1, 1)

@@ -3,10 +3,11 @@
 from roikernels._core.device import DeviceArray, Runtime
 from roikernels._core.points import PointGradients, PointsJob
 from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.points import few, many, tuning
+from roikernels._cuda.launching import VECTOR_BYTES, alignment
+from roikernels._cuda.points import few, many
 from roikernels._cuda.points.plans import Problem, plan_queries, shared_fields
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import VECTOR_BYTES, alignment
+from roikernels._cuda.tuning import points as tuning
+from roikernels._cuda.tuning import runtime as gpu
 
 
 def _aligned(runtime: Runtime, array: DeviceArray, to: int) -> DeviceArray:

@@ -2,10 +2,10 @@
 
 from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.points import PointsJob
-from roikernels._core.symbols import smallest
-from roikernels._cuda.points import tuning
+from roikernels._cuda.launching import Plan, planned
 from roikernels._cuda.points.plans import PointsParams, Problem, Step
-from roikernels._cuda.runtime.launching import Plan, planned
+from roikernels._cuda.replay.symbols import smallest
+from roikernels._cuda.tuning import points as tuning
 
 
 def suits(job: PointsJob) -> bool:

@@ -4,10 +4,7 @@ from typing import NamedTuple
 
 from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.points import PointsJob
-from roikernels._core.symbols import largest, smallest
-from roikernels._cuda.points import sorting, tuning
-from roikernels._cuda.points.plans import PointsParams, Problem, Step
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     Plan,
     ceil_div,
@@ -15,6 +12,10 @@ from roikernels._cuda.runtime.launching import (
     power_of_two_at_least,
     vector_width,
 )
+from roikernels._cuda.points import sorting
+from roikernels._cuda.points.plans import PointsParams, Problem, Step
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import points as tuning
 
 # points/buckets.cuh fixes a bucket's cells, and so a block's groups.
 _HEIGHT, _WIDTH = 8, 16

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.points import MOST_LEVELS, PointsJob
-from roikernels._cuda.points import tuning
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Defines,
     Divisor,
     Plan,
@@ -19,6 +18,7 @@ from roikernels._cuda.runtime.launching import (
     type_code,
     vector_width,
 )
+from roikernels._cuda.tuning import points as tuning
 
 
 class Shapes(ctypes.Structure):

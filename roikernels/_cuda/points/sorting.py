@@ -4,8 +4,7 @@ import ctypes
 
 from roikernels._core.device import DeviceArray, Fields, Runtime
 from roikernels._core.types import INT32
-from roikernels._cuda.points import tuning
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Divisor,
     Plan,
@@ -13,6 +12,7 @@ from roikernels._cuda.runtime.launching import (
     divisor,
     planned,
 )
+from roikernels._cuda.tuning import points as tuning
 
 _BITS = 8  # of a digit
 _DIGITS = 2**_BITS

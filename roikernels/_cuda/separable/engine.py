@@ -9,13 +9,13 @@ from roikernels._core.device import DeviceArray, Fields, Runtime, Shape
 from roikernels._cuda.boxes.normalise import MAX_LEVELS, upright_boxes
 from roikernels._cuda.boxes.problem import problem_of
 from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.runtime.launching import VECTOR_BYTES, ceil_div, divisor
-from roikernels._cuda.separable import tuning
+from roikernels._cuda.launching import VECTOR_BYTES, ceil_div, divisor
 from roikernels._cuda.separable.plans import (
     plan_backward,
     plan_box_gradient,
     plan_forward,
 )
+from roikernels._cuda.tuning import separable as tuning
 
 
 class SeparableEngine:

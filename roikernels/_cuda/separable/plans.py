@@ -14,8 +14,7 @@ from roikernels._cuda.boxes.upright import (
     axis_rule,
     whole,
 )
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     Constant,
     Defines,
@@ -28,7 +27,8 @@ from roikernels._cuda.runtime.launching import (
     planned,
     power_of_two_at_most,
 )
-from roikernels._cuda.separable import tuning
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import separable as tuning
 
 # As in the kernels.
 CHUNK = 8

@@ -7,7 +7,6 @@ from roikernels._core.backend import RoiJob
 from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, SAMPLE_SLACK, Cropping
 from roikernels._core.device import DeviceArray, DType, Runtime, Shape
 from roikernels._core.layout import byte_range
-from roikernels._core.symbols import largest
 from roikernels._core.types import FLOAT64, UINT8
 from roikernels._cuda.boxes.normalise import (
     PLACE_BYTES,
@@ -16,8 +15,7 @@ from roikernels._cuda.boxes.normalise import (
     level_groups,
     normalise,
 )
-from roikernels._cuda.runtime import tuning as runtime_tuning
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Constant,
     Defines,
@@ -30,7 +28,9 @@ from roikernels._cuda.runtime.launching import (
     offset_type,
     planned,
 )
-from roikernels._cuda.warp import tuning
+from roikernels._cuda.replay.symbols import largest
+from roikernels._cuda.tuning import runtime as runtime_tuning
+from roikernels._cuda.tuning import warp as tuning
 
 FRAME_BYTES = 96  # the largest CropFrame
 NUMBERS_BYTES = 72  # of a matrix

@@ -7,8 +7,8 @@ from roikernels._cuda.boxes.normalise import PLACE_BYTES, Boxes, normalise
 from roikernels._cuda.boxes.problem import problem_of
 from roikernels._cuda.boxes.tiling import has_long_sums
 from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.runtime.launching import alignment, ceil_div, divisor
-from roikernels._cuda.warp import tuning
+from roikernels._cuda.launching import alignment, ceil_div, divisor
+from roikernels._cuda.tuning import warp as tuning
 from roikernels._cuda.warp.plans import (
     BOUNDS_BYTES,
     FRAME_BYTES,

@@ -9,7 +9,7 @@ from roikernels._core.types import FLOAT32
 from roikernels._cuda.boxes.normalise import BoxList, NormaliseParams, level_groups
 from roikernels._cuda.boxes.problem import Problem
 from roikernels._cuda.boxes.tiling import TILED_FIELDS, Tiling, Weights
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Defines,
     Divisor,
@@ -22,7 +22,7 @@ from roikernels._cuda.runtime.launching import (
     power_of_two_at_least,
     vector_width,
 )
-from roikernels._cuda.warp import tuning
+from roikernels._cuda.tuning import warp as tuning
 from roikernels._geometry.boxes import ROTATED
 from roikernels._geometry.warps import WarpGeometry
 

@@ -5,9 +5,9 @@ import math
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import largest, smallest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import Divisor, ceil_div, divisor
+from roikernels._cuda.launching import Divisor, ceil_div, divisor
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import runtime as gpu
 from roikernels._cuda.window.job import counted, sizes
 
 ABSENT = WindowAxis(1, 1, 1)

@@ -2,9 +2,9 @@
 
 from roikernels._core.device import DeviceArray, Runtime
 from roikernels._core.geometry import Window, WindowAxis
-from roikernels._core.symbols import largest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import VECTOR_BYTES
+from roikernels._cuda.launching import VECTOR_BYTES
+from roikernels._cuda.replay.symbols import largest
+from roikernels._cuda.tuning import runtime as gpu
 from roikernels._cuda.window import general, patch, tile, whole
 from roikernels._cuda.window.axis import ABSENT
 from roikernels._cuda.window.job import WindowJob, WindowProblem

@@ -5,10 +5,8 @@ import math
 
 from roikernels._core.device import Fields, filled
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import largest, smallest
 from roikernels._core.types import UINT8
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Defines,
     Divisor,
@@ -18,7 +16,9 @@ from roikernels._cuda.runtime.launching import (
     planned,
     power_of_two_at_least,
 )
-from roikernels._cuda.window import tuning
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import window as tuning
 from roikernels._cuda.window.axis import (
     ABSENT,
     AxisGeometry,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from roikernels._core.device import DType, Runtime
 from roikernels._core.geometry import WindowAxis
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     VECTOR_BYTES,
     Defines,
     Plan,
@@ -13,7 +13,7 @@ from roikernels._cuda.runtime.launching import (
     offset_type,
     vector_width,
 )
-from roikernels._cuda.window import tuning
+from roikernels._cuda.tuning import window as tuning
 
 
 class WindowArrays(ctypes.Structure):

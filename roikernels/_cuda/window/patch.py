@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import largest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Defines,
     Divisor,
     Plan,
@@ -15,7 +13,9 @@ from roikernels._cuda.runtime.launching import (
     divisor,
     planned,
 )
-from roikernels._cuda.window import tuning
+from roikernels._cuda.replay.symbols import largest
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import window as tuning
 from roikernels._cuda.window.job import (
     WindowArrays,
     WindowJob,

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import largest, smallest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     Defines,
     Divisor,
     Plan,
@@ -16,7 +14,9 @@ from roikernels._cuda.runtime.launching import (
     planned,
     power_of_two_at_most,
 )
-from roikernels._cuda.window import tuning
+from roikernels._cuda.replay.symbols import largest, smallest
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import window as tuning
 from roikernels._cuda.window.axis import (
     AxisGeometry,
     geometry_fields,

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import largest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import ceil_div
-from roikernels._cuda.window import tuning
+from roikernels._cuda.launching import ceil_div
+from roikernels._cuda.replay.symbols import largest
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import window as tuning
 from roikernels._cuda.window.axis import most_sources, needs_wide_offsets, span, three
 from roikernels._cuda.window.job import WindowJob, WindowProblem, sizes
 

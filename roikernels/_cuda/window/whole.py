@@ -4,9 +4,7 @@ import ctypes
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
-from roikernels._core.symbols import smallest
-from roikernels._cuda.runtime import tuning as gpu
-from roikernels._cuda.runtime.launching import (
+from roikernels._cuda.launching import (
     WARP,
     Defines,
     Divisor,
@@ -17,7 +15,9 @@ from roikernels._cuda.runtime.launching import (
     power_of_two_at_least,
     power_of_two_at_most,
 )
-from roikernels._cuda.window import tuning
+from roikernels._cuda.replay.symbols import smallest
+from roikernels._cuda.tuning import runtime as gpu
+from roikernels._cuda.tuning import window as tuning
 from roikernels._cuda.window.axis import (
     AxisGeometry,
     geometry_fields,

@@ -22,7 +22,7 @@ from roikernels._core.device import (
     Strides,
 )
 from roikernels._core.types import UINT8
-from roikernels._cuda.runtime.cupy_runtime import launcher_on_stream
+from roikernels._cuda.cupy_runtime import launcher_on_stream
 from roikernels._inputs.dlpack import bfloat16
 from roikernels.torch._ops.private import current_stream
 

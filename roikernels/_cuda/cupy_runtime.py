@@ -24,7 +24,7 @@ from roikernels._core.device import (
     Shape,
     Strides,
 )
-from roikernels._cuda.runtime.compiler import load_cupy, load_function
+from roikernels._cuda.compiler import load_cupy, load_function
 
 _HOST_TO_DEVICE = 1  # a cudaMemcpyKind
 

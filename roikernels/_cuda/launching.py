@@ -6,8 +6,8 @@ from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 from roikernels._core.device import DType, Fields, Kernel, Launch, Runtime
-from roikernels._core.symbols import largest, pinned
-from roikernels._cuda.runtime import tuning
+from roikernels._cuda.replay.symbols import largest, pinned
+from roikernels._cuda.tuning import runtime as tuning
 
 Defines = dict[str, str | int]
 
@@ -124,11 +124,6 @@ def vector_width(itemsize: int, aligned_to: int, *counts: int) -> int:
     for count in counts:
         bits |= count
     return bits & -bits
-
-
-def aligned(size: int) -> int:
-    """The next offset in an allocation that is as well aligned as an allocation."""
-    return (size + 255) & -256
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from roikernels._core.device import Kernel
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package, and a checkout beside it.
 KERNEL_FOLDER = (_PACKAGE if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent) / "kernels_cu"
 

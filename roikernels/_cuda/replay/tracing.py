@@ -11,15 +11,22 @@ from roikernels._core.device import (
     DeviceArray,
     DType,
     Fields,
-    HostStandIn,
     Launch,
     Runtime,
     Shape,
+    aligned,
     filled,
 )
 from roikernels._core.layout import dense_strides
-from roikernels._core.symbols import NotRecordable, Program, Stage, Symbol, mapped, value_of
-from roikernels._cuda.runtime.launching import aligned
+from roikernels._cuda.replay.symbols import (
+    HostStandIn,
+    NotRecordable,
+    Program,
+    Stage,
+    Symbol,
+    mapped,
+    value_of,
+)
 
 _ALIGNED_ADDRESS = 2**40
 _INTEGER_CODES: dict[type, str] = {ctypes.c_int32: "i", ctypes.c_uint32: "I", ctypes.c_int64: "q"}

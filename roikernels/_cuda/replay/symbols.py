@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from enum import IntEnum
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+from roikernels._core.device import DType, Shape
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -131,6 +133,20 @@ class Symbol:
 
     def bit_length(self) -> Any:
         return self.program.compute("{}.bit_length()", int.bit_length, self)
+
+
+class HostStandIn:
+    """An array in host memory while a call is traced. Only an `opaque` function gets its values."""
+
+    __slots__ = ("dtype", "shape", "symbol")
+
+    def __init__(self, shape: Shape, dtype: DType, symbol: Symbol) -> None:
+        self.shape, self.dtype, self.symbol = shape, dtype, symbol
+
+    def __getattr__(self, *_: Any) -> NoReturn:
+        raise NotRecordable
+
+    __bool__ = __eq__ = __getattr__
 
 
 def _resolved(value: Any) -> Any:

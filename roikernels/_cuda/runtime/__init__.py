@@ -1,1 +1,0 @@
-"""Compiling, launching and replaying kernels."""
