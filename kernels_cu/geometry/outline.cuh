@@ -38,4 +38,11 @@ struct Outline {
     const T dx = T(x[b]) - T(x[a]), dy = T(y[b]) - T(y[a]);
     return sqrt(add(mul(dx, dx), mul(dy, dy)));
   }
+
+  // Returns the whole number of steps across that keeps the proportions, found in the boxes' type.
+  template <typename T>
+  DEVICE double steps_across(T steps_down) const {
+    const T across = length<T>(0, 1) + length<T>(3, 2), down = length<T>(0, 3) + length<T>(1, 2);
+    return round_half_away(double(quo(mul(across, steps_down), down)));
+  }
 };

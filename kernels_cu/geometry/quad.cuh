@@ -78,10 +78,7 @@ DEVICE Span samples_near(const Warp& warp, int32 box, const Frame& frame, Rectan
 DEVICE int32 used_columns(const Warp& warp, const Quad& quad) {
   if (!quad.is_convex()) return 0;
   if (!warp.keep_aspect) return warp.bins_x;
-  const Real across = quad.length<Real>(0, 1) + quad.length<Real>(3, 2);
-  const Real down = quad.length<Real>(0, 3) + quad.length<Real>(1, 2);
-  const double steps = quo(mul(across, Real(warp.bins_y - 1)), down);
-  return int32(clamp(round_half_away(steps) + 1, 2.0, double(warp.bins_x)));
+  return int32(clamp(quad.steps_across(Real(warp.bins_y - 1)) + 1, 2.0, double(warp.bins_x)));
 }
 
 DEVICE void write_matrix(Real* matrix, const Quad& quad, const Frame& frame, int32 rows) {

@@ -114,7 +114,8 @@ DEVICE CropFrame frame_of(const CropPrepareParams& p, const Numbers& numbers, Ma
     const double across = (outline.length(0, 1) + outline.length(3, 2)) / 2;
     const double down = (outline.length(0, 3) + outline.length(1, 2)) / 2;
     if (p.keep_aspect) {
-      frame.used = int32(clamp(round_half_away(p.rows * across / down), 1.0, double(p.columns)));
+      const double steps = outline.steps_across(REAL(p.rows));
+      frame.used = int32(clamp(steps, 1.0, double(p.columns)));
     }
     const auto step = [&](double scale) {
       return 1 / Sum(clamp(round_up(scale - p.sample_slack), 1.0, double(p.most_samples)));

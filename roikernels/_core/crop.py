@@ -1,4 +1,4 @@
-"""What `crop` asks of a back end."""
+"""This module holds the checked options of `crop`, and the protocol of its engine."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -6,15 +6,15 @@ from typing import Any, Protocol
 from roikernels._core.device import DType
 from roikernels._core.geometry import BoxKind, RoiGeometry
 
-MOST_SAMPLES = 16  # per pixel and axis
-SAMPLE_SLACK = 2.0**-10  # so that a whole scale, once rounded, takes no further sample
+MOST_SAMPLES = 16  # A pixel takes at most this many along each axis.
+SAMPLE_SLACK = 2.0**-10  # A whole scale that was rounded up by less takes no further sample.
 # A matrix has no inverse if its determinant is below this share of the terms that it sums.
 LEAST_DETERMINANT = 2.0**-48
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Cropping(RoiGeometry):
-    """The checked options. The tuples have a number for each output channel."""
+    """This holds the checked options. Each tuple has a number for each output channel."""
 
     kind: BoxKind
     keep_aspect: bool
@@ -25,11 +25,8 @@ class Cropping(RoiGeometry):
     mean: tuple[float, ...]
     gain: tuple[float, ...]  # 1 / std
     dtype: DType
-    real: DType  # of weights and sums
+    real: DType  # Weights and sums have this type.
     channels_first: bool
-
-    # Calls with equal options share one of these, so its address is a quick key for their plans.
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
     def boxes(self) -> BoxKind:  # type: ignore[override]
@@ -37,11 +34,11 @@ class Cropping(RoiGeometry):
 
 
 class CropEngine(Protocol):
-    """`picture` is (N, H, W, C) in native byte order, with any strides and real type.
-
-    `results` are the output, the matrices and the widths, in C order. There is at least one region,
-    but can be no output channel.
-    """
+    """A back end implements `crop` with this one method."""
 
     def crop(self, cropping: Cropping, picture: Any, regions: Any, results: Any) -> None:
-        """`regions` are `HostBoxes` or `DeviceBoxes`."""
+        """Fill `results`, which are the output, the matrices and the widths, all in C order.
+
+        `picture` is (N, H, W, C) in native byte order, with any strides and real type. `regions`
+        are `HostBoxes` or `DeviceBoxes`. There is at least one, but there may be no output channel.
+        """

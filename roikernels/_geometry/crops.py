@@ -1,20 +1,23 @@
-"""The regions of `crop`, and from each one a matrix and a number of samples."""
+"""This module describes the regions of `crop`, and turns each into a matrix and a grid of samples.
+
+The formulas follow the conventions of quads.py, so NumPy, Numba and PyTorch all call them. A crop's
+matrix takes its (column, row, 1) to the picture, both by pixel centres.
+"""
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, SAMPLE_SLACK, Cropping
+from roikernels._core.crop import LEAST_DETERMINANT, SAMPLE_SLACK
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import BoxKind, Size
 from roikernels._geometry.boxes import QUAD, UPRIGHT
-from roikernels._geometry.quads import are_not_convex, from_unit_square, side_lengths
-from roikernels._geometry.rounding import round_half_away
+from roikernels._geometry.quads import columns_of, homography, opposite_sides, project
 
-FARTHEST = 2.0**24  # an outline beyond this comes from a matrix that as good as has no inverse
-BOX_CORNERS = (0, 1, 2, 1, 2, 3, 0, 3)  # which of x1, y1, x2, y2 each number of its quad is
+FARTHEST = 2.0**24  # A matrix that takes a crop's corner beyond this is as good as singular.
+BOX_CORNERS = (0, 1, 2, 1, 2, 3, 0, 3)  # These pick a box's corners from x1, y1, x2, y2.
 _ALL_OFF = (
     " lie off the picture, whose width is {} and height {}. Check that they are in its pixels, "
     "x before y, and that image has the axes (H, W, C)"
@@ -32,7 +35,7 @@ QUADS = replace(QUAD, name="quads", anchor="image", all_off="all quads" + _ALL_O
 
 @lru_cache(maxsize=64)
 def matrix_kind(rows: int, size: Size) -> BoxKind:
-    """Whether a matrix is sound depends on the crop's size. One that misses the picture is."""
+    """Describe matrices of two or three rows, whose validity depends on the crop's size."""
     return replace(
         QUADS,
         name="matrices",
@@ -41,68 +44,59 @@ def matrix_kind(rows: int, size: Size) -> BoxKind:
         meaning="the rows of a matrix",
         unit=(1, 0, 0, 0, 1, 0, 0, 0, 1)[: 3 * rows],
         as_points=(rows, 3),
+        # A matrix that misses the picture gets no warning.
         bounds=lambda matrices: (np.zeros((1, 2)), np.zeros((1, 2))),
-        are_odd=lambda matrices: ~_inverted(matrices, size)[2],
+        are_odd=lambda matrices: ~invert_rows(matrices, size)[2],
         oddity="have no inverse, or a horizon that meets the crop, and give zeros",
         advice="A matrix takes the picture's pixels to the crop's, as in cv2.warpAffine",
     )
 
 
-MATRICES = matrix_kind(3, (1, 1))  # for telling their form
+MATRICES = matrix_kind(3, (1, 1))  # This stands for any matrices until their shape has been read.
 
 
-class Frames(NamedTuple):
-    """A region that gives no crop has zeros for its matrix and width."""
+def invert(given: Any, height: Any, width: Any, least_determinant: float) -> tuple[Any, Any, Any]:
+    """Invert nine numbers, and return the crop's matrix, its corners and whether it is valid."""
+    a, b, c, d, e, f, g, h, i = given
+    ei, fh, fg, di, dh, eg = e * i, f * h, f * g, d * i, d * h, e * g
+    xu, yu, wu, last = ei - fh, fg - di, dh - eg, a * e - b * d
+    x = xu / last, (c * h - b * i) / last, (b * f - c * e) / last
+    y = yu / last, (a * i - c * g) / last, (c * d - a * f) / last
+    matrix = *x, *y, wu / last, (b * g - a * h) / last
+    terms = abs(a) * (abs(ei) + abs(fh)) + abs(b) * (abs(fg) + abs(di))
+    terms = terms + abs(c) * (abs(dh) + abs(eg))
+    is_valid = abs(a * xu + b * yu + c * wu) > least_determinant * terms
 
-    matrix: HostArray  # (K, 3, 3) float64, from a crop's (column, row, 1) to the picture
-    width: HostArray  # (K,)
-    samples: HostArray  # (K, 2) per pixel, down and across
-
-
-def _inverted(given: HostArray, size: Size) -> tuple[HostArray, HostArray, HostArray]:
-    """The inverses, the outlines (K, 8), and which of those are sound."""
-    forward = np.tile(np.eye(3), (len(given), 1, 1))
-    forward.reshape(-1, 9)[:, : given.shape[1]] = given
-    after, last = forward[:, [1, 2, 0]], forward[:, [2, 0, 1]]
-    plus = after[..., [1, 2, 0]] * last[..., [2, 0, 1]]
-    minus = after[..., [2, 0, 1]] * last[..., [1, 2, 0]]
-    determinant = (forward[:, 0] * (plus - minus)[:, 0]).sum(axis=1)
-    terms = (abs(forward[:, 0]) * (abs(plus) + abs(minus))[:, 0]).sum(axis=1)
-    inverse = (plus - minus).transpose(0, 2, 1)
-    inverse = inverse / inverse[:, 2:, 2:]
-    u, v = np.array([[0, 1, 1, 0], [0, 0, 1, 1]]) * np.array(size)[::-1, None] - 0.5
-    points = inverse[..., :1] * u + inverse[..., 1:2] * v + inverse[..., 2:]
-    outline = (points[:, :2] / points[:, 2:]).transpose(0, 2, 1).reshape(-1, 8)
-    is_sound = (abs(determinant) > LEAST_DETERMINANT * terms) & (points[:, 2] > 0).all(axis=1)
-    return inverse, outline, is_sound & (abs(outline) <= FARTHEST).all(axis=1)
+    right, bottom = width - 0.5, height - 0.5
+    top_left, top_right = project(matrix, -0.5, -0.5), project(matrix, right, -0.5)
+    bottom_right, bottom_left = project(matrix, right, bottom), project(matrix, -0.5, bottom)
+    for point in top_left, top_right, bottom_right, bottom_left:
+        is_near = (abs(point[0]) <= FARTHEST) & (abs(point[1]) <= FARTHEST)
+        is_valid = is_valid & is_near & (point[2] > 0)
+    return matrix, top_left[:2] + top_right[:2] + bottom_right[:2] + bottom_left[:2], is_valid
 
 
-def frames_of(cropping: Cropping, regions: HostArray) -> Frames:
-    (height, width), regions = cropping.size, regions.astype(np.float64)
-    if cropping.kind.is_matrix:
-        matrix, outline, is_sound = _inverted(regions, cropping.size)
-    else:
-        outline = regions.take(BOX_CORNERS, axis=1) if cropping.kind is BOXES else regions
-        is_sound = ~are_not_convex(outline)
-    top, right, bottom, left = side_lengths(outline)
-    across, down = (top + bottom) / 2, (left + right) / 2
-    used = np.full(len(regions), float(width))
-    if cropping.keep_aspect:
-        used = np.maximum(np.fmin(round_half_away(height * across / down), width), 1)
-    if not cropping.kind.is_matrix:
-        matrix = _stretched(outline, used, height)
-    samples = np.ceil(np.stack([down / height, across / used], axis=1) - SAMPLE_SLACK)
-    samples = np.fmin(np.fmax(samples, 1), MOST_SAMPLES if cropping.antialias else 1)
-    matrix[~is_sound], used[~is_sound], samples[~is_sound] = 0, 0, 1
-    return Frames(matrix, used.astype(np.int64), samples.astype(np.int64))
+def invert_rows(matrices: HostArray, size: Size) -> tuple[Any, Any, Any]:
+    """Apply `invert` to a (K, 6) or (K, 9) array."""
+    return invert((*columns_of(matrices), 0.0, 0.0, 1.0)[:9], *size, LEAST_DETERMINANT)
 
 
-def _stretched(outline: HostArray, used: HostArray, height: int) -> HostArray:
-    """The matrices that take the outer edges of the used columns to the outlines."""
-    matrix = from_unit_square(outline - np.tile(outline[:, :2], 4))
-    matrix[:, 0] /= used
-    matrix[:, 1] /= height
-    matrix[:, 2] += (matrix[:, 0] + matrix[:, 1]) / 2
-    matrix[:2] += (outline[:, :2].T[:, None] - 0.5) * matrix[2]
-    normalised: HostArray = (matrix / matrix[2, 2]).transpose(2, 0, 1)
-    return normalised
+def fit_to_corners(corners: Any, height: Any, used: Any) -> tuple[Any, ...]:
+    """Return the crop's matrix that takes the outer edges of its used columns to the corners."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = corners
+    # Counting from the first corner keeps the digits of a small quad that is far from the origin.
+    relative = 0.0, 0.0, x1 - x0, y1 - y0, x2 - x0, y2 - y0, x3 - x0, y3 - y0
+    square = homography(relative, used, height)
+    xu, xv, _, yu, yv, _, g, h = square
+    x, y, depth = project(square, 0.5, 0.5)
+    left, top = x0 - 0.5, y0 - 0.5
+    across = (xu + left * g) / depth, (xv + left * h) / depth, x + left
+    down = (yu + top * g) / depth, (yv + top * h) / depth, y + top
+    return *across, *down, g / depth, h / depth
+
+
+def sample_counts(xp: Any, corners: Any, height: Any, used: Any, most: Any) -> tuple[Any, Any]:
+    """Return how many samples a pixel takes down and across, from 1 to `most`."""
+    across, down = opposite_sides(xp, corners)
+    tall, wide = down / (2 * height) - SAMPLE_SLACK, across / (2 * used) - SAMPLE_SLACK
+    return xp.fmin(xp.fmax(xp.ceil(tall), 1.0), most), xp.fmin(xp.fmax(xp.ceil(wide), 1.0), most)

@@ -1,87 +1,86 @@
-"""Quadrilaterals to homographies. Corners are (K, 8), already scaled."""
+"""This module holds the formulas that take a quadrilateral to a homography.
+
+They take numbers, arrays or tensors alike, so NumPy, Numba and PyTorch all call them. `corners` is
+x0, y0 ... x3, y3 from the top-left clockwise, and `xp` supplies sqrt, floor, fmin and fmax as NumPy
+has them. A `matrix` is the first eight numbers of a 3 x 3 homography whose last is 1.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from roikernels._core.device import HostArray
-from roikernels._core.geometry import Size
-from roikernels._geometry.rounding import round_half_away
-
-_NEXT = [1, 2, 3, 0]
-_AROUND = np.array([0, 2, 4, 6, 0, 2, 1, 3, 5, 7, 1, 3])
 
 
-def _points(corners: HostArray) -> HostArray:
-    """(K, 4) complex numbers x + iy."""
-    return corners.astype(np.float64).view(np.complex128)
+def turns(corners: Any) -> tuple[Any, ...]:
+    """Return the cross product of the two sides that meet at each corner."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = corners
+    ax, bx, cx, dx = x1 - x0, x2 - x1, x3 - x2, x0 - x3
+    ay, by, cy, dy = y1 - y0, y2 - y1, y3 - y2, y0 - y3
+    return ax * by - ay * bx, bx * cy - by * cx, cx * dy - cy * dx, dx * ay - dy * ax
 
 
-def _cross(a: HostArray, b: HostArray) -> HostArray:
-    product: HostArray = a.real * b.imag - a.imag * b.real
-    return product
+def is_convex(corners: Any) -> Any:
+    """Return whether all four corners turn strictly the same way."""
+    a, b, c, d = turns(corners)
+    return ((a > 0) & (b > 0) & (c > 0) & (d > 0)) | ((a < 0) & (b < 0) & (c < 0) & (d < 0))
 
 
-def _turns(corners: HostArray) -> HostArray:
-    """(4, K): the cross product of the two sides at each corner."""
-    # With the boxes innermost every step is a long loop. Corners 0 and 1 come again at the end.
-    around = corners.T.astype(np.float64, "C").take(_AROUND, axis=0)
-    steps = around[1:] - around[:-1]  # five along x, one that is unused, and five along y
-    turns: HostArray = steps[:4] * steps[7:] - steps[6:10] * steps[1:5]
-    return turns
+def length(xp: Any, dx: Any, dy: Any) -> Any:
+    """Return a side's length. Unlike hypot, this rounds the same way on every back end."""
+    return xp.sqrt(dx * dx + dy * dy)
 
 
-def are_not_convex(corners: HostArray) -> HostArray:
-    """Whether some corners do not turn, or turn different ways."""
-    turns = _turns(corners)
-    if 0 not in (turns > 0).tobytes():  # all in the documented order, as is usual
-        return np.zeros(len(corners), np.bool_)
-    odd: HostArray = np.abs(np.sign(turns).sum(axis=0)) != 4
-    return odd
+def opposite_sides(xp: Any, corners: Any) -> tuple[Any, Any]:
+    """Return the summed lengths of the top and bottom, and those of the left and right sides."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = corners
+    across = length(xp, x1 - x0, y1 - y0) + length(xp, x2 - x3, y2 - y3)
+    return across, length(xp, x3 - x0, y3 - y0) + length(xp, x2 - x1, y2 - y1)
 
 
-def least_stretch(corners: HostArray) -> HostArray:
-    """The least Jacobian of the map from the unit square, at a corner; infinite if not convex."""
-    turns = _turns(corners)
-    turns *= np.sign(turns[0])
-    return np.where(turns.min(axis=0) > 0, turns.prod(axis=0) / turns.max(axis=0) ** 3, np.inf)
+def steps_across(xp: Any, corners: Any, steps_down: Any, most: Any) -> Any:
+    """Return the whole number of steps across, from 1 to `most`, that keeps the quad's proportions.
+
+    Pass `corners` and `steps_down` in the boxes' own type, so that a tie rounds alike everywhere.
+    """
+    across, down = opposite_sides(xp, corners)
+    # fmax drops the NaN of a quad so small that its squared sides underflow.
+    return xp.fmin(xp.fmax(xp.floor(across * steps_down / down + 0.5), 1.0), most)
 
 
-def from_unit_square(corners: HostArray) -> HostArray:
-    """(3, 3, K) float64: the maps (a u + b v + origin) / (g u + h v + 1)."""
-    origin, right, far, bottom = _points(corners).T
-    skew, from_right, from_bottom = origin - right + far - bottom, right - far, bottom - far
-    area = _cross(from_right, from_bottom)
-    g, h = _cross(skew, from_bottom) / area, _cross(from_right, skew) / area
-    a, b = right - origin + g * right, bottom - origin + h * bottom
-    matrix = np.array([[a.real, b.real, origin.real], [a.imag, b.imag, origin.imag], [g, h, g]])
-    matrix[2, 2] = 1
-    return matrix
+def homography(corners: Any, across: Any, down: Any) -> tuple[Any, ...]:
+    """Return the matrix that takes the rectangle from (0, 0) to (across, down) to the quad."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = corners
+    skew_x, skew_y = (x0 - x1) + (x2 - x3), (y0 - y1) + (y2 - y3)
+    area = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
+    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
+    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / area
+    xu, xv, yu, yv = x1 - x0 + g * x1, x3 - x0 + h * x3, y1 - y0 + g * y1, y3 - y0 + h * y3
+    return xu / across, xv / down, x0, yu / across, yv / down, y0, g / across, h / down
 
 
-def side_lengths(corners: HostArray) -> HostArray:
-    """(4, K): top, right, bottom and left."""
-    points = corners.reshape(-1, 4, 2)
-    squares = np.square(points[:, _NEXT] - points)
-    lengths: HostArray = np.sqrt(squares[..., 0] + squares[..., 1]).T
-    return lengths
+def project(matrix: Any, u: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Return the x and y that the matrix takes (u, v) to, and the depth that divided them."""
+    xu, xv, x0, yu, yv, y0, g, h = matrix
+    depth = g * u + h * v + 1
+    return (xu * u + xv * v + x0) / depth, (yu * u + yv * v + y0) / depth, depth
 
 
-def rectify(corners: HostArray, size: Size, keep_aspect: bool) -> tuple[HostArray, HostArray]:
-    """The float64 matrices (K, 3, 3) and used widths (K,), both 0 for a quad that is not convex."""
-    matrices, widths = np.zeros((len(corners), 3, 3)), np.zeros(len(corners), np.int64)
-    convex = ~are_not_convex(corners)
-    corners = corners[convex]
-    height, width = size
-    used = _used_width(corners, height, width) if keep_aspect else width
-    matrix = from_unit_square(corners)
-    matrix[:, 0] /= used - 1
-    matrix[:, 1] /= height - 1
-    matrices[convex], widths[convex] = matrix.transpose(2, 0, 1), used
-    return matrices, widths
+def edge_margin(longest_side: Any) -> Any:
+    """Return how far beyond the centres of the edge pixels a sample still lies on the picture."""
+    return 0.5 + 2.0**-20 * longest_side
 
 
-def _used_width(corners: HostArray, height: int, width: int) -> HostArray:
-    top, right, bottom, left = side_lengths(corners)
-    columns = round_half_away(((top + bottom) / 2) * (height - 1) / ((left + right) / 2)) + 1
-    # fmin drops the NaN of a quad so small that its squared sides underflow.
-    used: HostArray = np.maximum(np.fmin(columns, width), 2).astype(np.int64)
-    return used
+def columns_of(rows: HostArray) -> tuple[HostArray, ...]:
+    """Split a (K, numbers) array into the float64 vectors that these formulas take."""
+    return tuple(rows.T.astype(np.float64, "C"))
+
+
+def as_matrices(matrix: tuple[HostArray, ...], is_valid: HostArray) -> HostArray:
+    """Stack eight vectors into (K, 3, 3) matrices, which are 0 where they are not valid."""
+    return np.where(is_valid, [*matrix, is_valid], 0).T.reshape(-1, 3, 3).copy()
+
+
+def are_not_convex(quads: HostArray) -> HostArray:
+    """Return a (K,) mask of the (K, 8) quads that are not strictly convex."""
+    return ~np.asarray(is_convex(columns_of(quads)))

@@ -1,4 +1,4 @@
-"""Quads and rotated boxes as grids of bilinear samples seen through a matrix."""
+"""This module turns quads and rotated boxes into grids of samples seen through a matrix."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,11 +7,11 @@ import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import RoiGeometry, Size
-from roikernels._geometry import ragged
+from roikernels._core.types import quietly
+from roikernels._geometry import quads, ragged
 from roikernels._geometry.boxes import QUAD, ROTATED
-from roikernels._geometry.quads import least_stretch, rectify
 
-LEAST_DEPTH = 1e-9  # below this a quad is so nearly degenerate that rounding decides where it lies
+LEAST_DEPTH = 1e-9  # Below this a quad is so nearly degenerate that rounding decides its place.
 
 
 class Warps(NamedTuple):
@@ -30,40 +30,41 @@ class Warps(NamedTuple):
 
     @property
     def widths(self) -> HostArray:
-        """Of each quad's crop."""
+        """Return the number of columns that each quad's crop uses."""
         widths: HostArray = np.append(self.spans[:, 2], 0)[self.start[:-1]]
         return widths * (self.start[1:] > self.start[:-1])
 
 
 class WarpGeometry(RoiGeometry):
-    """Bins whose samples lie on a grid that is seen through a matrix."""
+    """This describes bins whose samples lie on a grid that is seen through a matrix."""
 
     def engine(self) -> str:
         return "warp"
 
     def stated_samples(self) -> int:
-        """Per bin and axis, or 0 if a larger box has more."""
+        """Return the samples per bin and axis, or 0 if their number grows with the box."""
         return 1
 
     def cuda_rule(self) -> dict[str, int]:
-        """The fields of warp/warp.cuh's `Warp` that this geometry reads."""
+        """Return the fields of warp/warp.cuh's `Warp` that this geometry reads."""
         raise NotImplementedError
 
     def rows(self, boxes: HostArray, sides: Size) -> float | HostArray:
-        """About how many rows of samples each box has."""
+        """Estimate how many rows of samples each box has."""
         return self.size[0]
 
     def terms_per_pixel(self, boxes: HostArray, scale: float) -> HostArray:
-        """A bound on the terms that each box adds to one pixel's gradient."""
+        """Return a bound on the terms that each box adds to one pixel's gradient."""
         raise NotImplementedError
 
     def warps(self, boxes: HostArray, sides: Size, part: ragged.Part) -> Warps:
+        """Return the samples of the boxes on a map of size `sides`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
 class Perspective(WarpGeometry):
-    """One bilinear sample per bin, through the homography of a quad."""
+    """Each bin takes one bilinear sample, through the homography of a quad."""
 
     keep_aspect: bool
 
@@ -73,9 +74,13 @@ class Perspective(WarpGeometry):
         return {"keep_aspect": self.keep_aspect}
 
     def terms_per_pixel(self, boxes: HostArray, scale: float) -> HostArray:
-        # A square of side 2 where the samples are densest, and a row or column seen end on.
+        # The Jacobian of the map from the unit square is least at a corner.
+        turns = np.array(quads.turns(quads.columns_of(boxes * scale)))
+        turns *= np.sign(turns[0])
+        least = np.where(turns.min(axis=0) > 0, turns.prod(axis=0) / turns.max(axis=0) ** 3, np.inf)
+        # A pixel weighs a square of side 2 there, or a whole row or column that is seen end on.
         samples = self.size[0] * self.size[1]
-        terms: HostArray = 4 * samples / least_stretch(boxes * scale) + max(self.size)
+        terms: HostArray = 4 * samples / least + max(self.size)
         return np.fmin(terms, samples, out=terms)
 
     def warps(self, boxes: HostArray, sides: Size, part: ragged.Part) -> Warps:
@@ -84,9 +89,9 @@ class Perspective(WarpGeometry):
 
 @dataclass(frozen=True, slots=True)
 class Rotated(WarpGeometry):
-    """The mean of bilinear samples on a grid in each bin of a rotated box."""
+    """Each bin of a rotated box takes the mean of a grid of bilinear samples."""
 
-    samples: int  # per bin and axis; 0 is adaptive
+    samples: int  # A bin takes this many along each axis, and 0 is adaptive.
     aligned: bool
     clockwise: bool
 
@@ -116,14 +121,20 @@ class Rotated(WarpGeometry):
         return _rotated_warps(self, boxes, sides, part)
 
 
-def _perspective_warps(geometry: Perspective, quads: HostArray, sides: Size) -> Warps:
-    matrix, widths = rectify(quads * geometry.scales[0], geometry.size, geometry.keep_aspect)
-    rows = (widths > 0) * geometry.size[0]
+@quietly
+def _perspective_warps(geometry: Perspective, boxes: HostArray, sides: Size) -> Warps:
+    scaled, (height, width) = boxes * geometry.scales[0], geometry.size
+    corners, across = quads.columns_of(scaled), width - 1
+    if geometry.keep_aspect:
+        across = quads.steps_across(np, scaled.T, height - 1, across)
+    is_valid = quads.is_convex(corners)
+    matrix = quads.as_matrices(quads.homography(corners, across, height - 1), is_valid)
+    widths, rows = (is_valid * (across + 1)).astype(np.int64), is_valid * height
     start = ragged.row_starts(rows)
     spans = np.zeros((start[-1], 3), np.int64)
     spans[:, 0], spans[:, 2] = ragged.ranges(0 * rows, rows, start), widths.repeat(rows)
-    samples = np.ones((len(quads), 2), np.int64)
-    return Warps(matrix, samples, start, spans, 0.5 + 2**-20 * max(sides))
+    samples = np.ones((len(boxes), 2), np.int64)
+    return Warps(matrix, samples, start, spans, quads.edge_margin(max(sides)))
 
 
 def _rotated_warps(geometry: Rotated, boxes: HostArray, sides: Size, part: ragged.Part) -> Warps:
@@ -132,7 +143,7 @@ def _rotated_warps(geometry: Rotated, boxes: HostArray, sides: Size, part: ragge
     size = scaled[:, 2:] if geometry.aligned else np.maximum(scaled[:, 2:], 1)
     bins = np.array(geometry.size[::-1], boxes.dtype)
     samples = np.full_like(size, geometry.samples) if geometry.samples else np.ceil(size / bins)
-    samples = np.maximum(samples, 0).astype(np.int64)  # as u, v
+    samples = np.maximum(samples, 0).astype(np.int64)  # The order is u, v.
     totals = samples * geometry.size[::-1] * samples.all(axis=1, keepdims=True)
     step = size / np.maximum(totals, 1)
 
@@ -146,8 +157,8 @@ def _rotated_warps(geometry: Rotated, boxes: HostArray, sides: Size, part: ragge
 
     first, stop = np.zeros(len(boxes), np.int64), totals[:, 1]
     is_huge = totals.prod(axis=1, dtype=np.float64).max() > 4 * sides[0] * sides[1]
-    is_huge |= stop.max() > 2 * sum(sides) and not geometry.samples  # long, however thin
-    if is_huge:  # keep only the rows, and below the stretch of each, that can be on the map
+    is_huge |= stop.max() > 2 * sum(sides) and not geometry.samples  # It may be long and thin.
+    if is_huge:  # Keep only the rows, and further down the columns, that can be on the map.
         reach = np.abs(turn[:, :, 1]) @ (np.array(sides[::-1]) / 2 + 1)
         middle = ((np.array(sides[::-1]) - 1) / 2 - matrix[:, :2, 2]) * turn[:, :, 1]
         first, stop = _clip(first, stop, -middle.sum(axis=1), step[:, 1], -reach, reach)

@@ -1,7 +1,7 @@
-"""The picture of `crop`, and its options."""
+"""This module reads and checks the picture and the options of `crop`."""
 
 import sys
-from functools import lru_cache
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,13 @@ from roikernels._inputs.dlpack import bfloat16
 
 BORDERS = "constant", "replicate"
 _MOST_CHANNELS = 2**16
-_LARGEST = 1e38  # of an option, which float32 must hold
-_PLAIN = {int, float, bool, str, type(None), type, BoxKind, *map(type, map(np.dtype, "Befd"))}
+_LARGEST = 1e38  # float32 must hold every option.
 
 
 def read_picture(value: Any) -> Array:
-    """A view with the axes (N, H, W, C)."""
+    """Return the picture as a view with the axes (N, H, W, C)."""
     if type(value) is not np.ndarray and _is_pillow(value):
-        if value.mode in ("P", "PA"):  # colours, not indices
+        if value.mode in ("P", "PA"):  # Read the colours, not the indices.
             value = value.convert(None if value.mode == "P" else "RGBA")
         value = np.asarray(value)
     picture = arrays.read_data(value, "image")
@@ -46,6 +45,7 @@ def read_picture(value: Any) -> Array:
 
 
 def check_picture_rank(shape: Any) -> None:
+    """Refuse a picture with too few or too many axes."""
     if not 2 <= len(shape) <= 4:
         raise ValueError(
             f"image must have the axes (H, W), (H, W, C) or (N, H, W, C), got shape {shape}"
@@ -56,35 +56,7 @@ def _is_pillow(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def key_of(given: tuple[Any, ...]) -> list[Any] | None:
-    """Options in a form that a typed cache tells apart, unless one is of a rare type."""
-    key = list(given)
-    for position, value in enumerate(given):
-        if type(value) in _PLAIN:
-            continue
-        if type(value) is np.ndarray and value.size <= limits.ROW and value.dtype.kind in "iuf":
-            key[position] = value.shape, value.dtype, value.tobytes()
-        elif type(value) in (tuple, list) and _PLAIN.issuperset(kinds := tuple(map(type, value))):
-            key[position] = kinds, tuple(value)  # 1, 1.0 and True are equal, but not all accepted
-        else:
-            return None
-    return key
-
-
-@lru_cache(maxsize=256, typed=True)
-def _known(*key: Any) -> list[Cropping]:
-    return []
-
-
-def describe_crop(*given: Any) -> Cropping:
-    """`_describe`, which is spared options that it has seen, lists and arrays among them."""
-    known = _known(*key) if (key := key_of(given)) else []
-    if not known:
-        known.append(_describe(*given))
-    return known[0]
-
-
-def _describe(
+def describe_crop(
     kind: BoxKind,
     matrix_rows: int,
     picture_channels: int,
@@ -99,6 +71,7 @@ def _describe(
     dtype: Any,
     channels_first: Any,
 ) -> Cropping:
+    """Check the options of `crop`, and return them as its engines take them."""
     size, keep_aspect = options.size(output_size), options.flag(keep_aspect, "keep_aspect")
     if keep_aspect and kind.is_matrix:
         raise ValueError("keep_aspect must be False with matrices, which set the whole crop")
@@ -134,7 +107,7 @@ def _describe(
 
 
 def _items(value: Any, name: str) -> list[Any]:
-    """A number, or those along one axis: a mean may be shaped (3, 1, 1) for broadcasting."""
+    """Return an option's numbers as a list. They may be shaped for broadcasting, as (3, 1, 1)."""
     value = options.listed(value, name)
     if not options.is_sequence(value):
         return [value]
@@ -151,11 +124,13 @@ def _items(value: Any, name: str) -> list[Any]:
 
 
 def read_channels(value: Any) -> tuple[int, ...]:
+    """Return the option `channels` as a tuple of indices."""
     items = _items(value, "channels")
     return tuple([options.integer(item, "channels", 0, _MOST_CHANNELS) for item in items])
 
 
 def read_numbers(value: Any, name: str) -> tuple[float, ...]:
+    """Return `fill`, `mean` or `std` as a tuple of floats."""
     return tuple([n if type(n) is float else options.finite(n, name) for n in _items(value, name)])
 
 
@@ -172,13 +147,13 @@ def _per_channel(value: Any, name: str, count: int) -> tuple[float, ...]:
 
 
 def output_type(value: Any) -> DType:
-    refusal = TypeError(
+    """Return the option `dtype` as a NumPy type."""
+    with suppress(TypeError, ValueError):
+        dtype: DType = (
+            bfloat16() if isinstance(value, str) and value == "bfloat16" else np.dtype(value)
+        )
+        if value is not None and dtype.isnative and (is_floating(dtype) or dtype == UINT8):
+            return dtype
+    raise TypeError(
         f"dtype must be float16, bfloat16, float32, float64 or uint8, got {options.shown(value)}"
     )
-    try:
-        dtype: DType = bfloat16() if str(value) == "bfloat16" else np.dtype(value)
-    except (TypeError, ValueError):
-        raise refusal from None
-    if value is None or not dtype.isnative or not (is_floating(dtype) or dtype == UINT8):
-        raise refusal
-    return dtype

@@ -1,4 +1,4 @@
-"""Crops, some rows at a time. Samples have the axes (C, rows, Sy, Sx, columns)."""
+"""This engine runs `crop` in pieces. Samples have the axes (C, rows, Sy, Sx, columns)."""
 
 from itertools import product
 from typing import Any, NamedTuple
@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from roikernels._core.crop import Cropping
+from roikernels._core.crop import MOST_SAMPLES, Cropping
 from roikernels._core.device import HostArray
 from roikernels._core.layout import byte_range
 from roikernels._core.types import BOOL, UINT8, is_floating, quietly
-from roikernels._geometry.crops import frames_of
+from roikernels._geometry import crops, quads
 from roikernels._numpy.indexing import pieces
 
-_LIVE_ARRAYS = 3  # beside the channels, so that a piece stays in the cache
+_LIVE_ARRAYS = 3  # A piece holds this many beside its channels, and should stay in the cache.
 
 
 class _Axis(NamedTuple):
-    """The first of two pixels on the picture, their weights, and any that is left for `fill`."""
+    """This holds the first of two pixels on the picture, their weights, and that of `fill`."""
 
     first: HostArray
     weights: tuple[HostArray, HostArray]
@@ -38,7 +38,7 @@ def _axis(position: HostArray, side: int, cropping: Cropping) -> _Axis:
 
 
 class _Sampler:
-    """Reads a picture with any strides as flat memory, where `take` is quick."""
+    """This reads a picture with any strides as flat memory, where `take` is quick."""
 
     def __init__(self, cropping: Cropping, picture: HostArray) -> None:
         self.cropping, self.sides, size = cropping, picture.shape[1:3], picture.itemsize
@@ -52,7 +52,7 @@ class _Sampler:
         self.fill, self.mean, self.gain = norms[..., None, None]
 
     def means(self, matrix: HostArray, image: HostArray, u: HostArray, v: HostArray) -> HostArray:
-        """(C, rows, columns), for `u` (Sx, columns) and `v` (rows, Sy)."""
+        """Return (C, rows, columns) means of samples at `u` (Sx, columns) and `v` (rows, Sy)."""
         terms, v = matrix.transpose(1, 2, 0)[..., None, None, None], v[..., None, None]
         # An upright box keeps its axes apart, so that each is located once.
         x, y, depth = (
@@ -73,11 +73,11 @@ class _Sampler:
         sums: Any = None
         for row, column in product(range(2), repeat=2):
             memory = self.memory[row * per_row + column * per_pixel - lowest :]
-            taps = memory.take(addresses, mode="clip")  # the quickest mode, though none is clipped
+            taps = memory.take(addresses, mode="clip")  # This mode is quickest, and clips nothing.
             weight = down.weights[row] * across.weights[column]
             taps = (taps.view(UINT8) != 0 if taps.dtype == BOOL else taps).astype(weight.dtype)
             if is_floating(self.memory.dtype) and not weight.all():
-                np.copyto(taps, 0, where=weight == 0)  # which keeps a NaN out
+                np.copyto(taps, 0, where=weight == 0)  # This keeps a NaN out.
             taps *= weight
             sums = taps if sums is None else np.add(sums, taps, out=sums)
         if (down.off is not None or across.off is not None) and self.fill.any():
@@ -88,7 +88,8 @@ class _Sampler:
         )
         return means
 
-    def finished(self, means: HostArray) -> HostArray:
+    def normalised(self, means: HostArray) -> HostArray:
+        """Normalise the means in place, and make them ready to truncate to uint8 if need be."""
         means -= self.mean
         means *= self.gain
         return np.fmin(np.fmax(means, 0), 255) + 0.5 if self.cropping.dtype == UINT8 else means
@@ -98,27 +99,46 @@ def _offsets(samples: int) -> HostArray:
     return (np.arange(samples) + 0.5) / samples - 0.5
 
 
+def _warps(cropping: Cropping, regions: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """Return the matrices, the used widths, and the (K, 2) samples per pixel down and across."""
+    height, used = cropping.size
+    if cropping.kind.is_matrix:
+        matrix, corners, is_valid = crops.invert_rows(regions, cropping.size)
+    else:
+        if cropping.kind is crops.BOXES:
+            regions = regions.take(crops.BOX_CORNERS, axis=1)
+        if cropping.keep_aspect:
+            used = quads.steps_across(np, regions.T, height, used)
+        corners = quads.columns_of(regions)
+        matrix, is_valid = crops.fit_to_corners(corners, height, used), quads.is_convex(corners)
+    counts = crops.sample_counts(
+        np, corners, height, used, MOST_SAMPLES if cropping.antialias else 1
+    )
+    return quads.as_matrices(matrix, is_valid), used * is_valid, np.array(counts, np.int64).T
+
+
 @quietly
 def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
+    """Implement `CropEngine.crop`."""
     out, matrix, widths = results
-    frames = frames_of(cropping, regions.coordinates)
-    matrix[...], widths[...] = frames.matrix, frames.width
+    matrices, widths[...], samples = _warps(cropping, regions.coordinates)
+    matrix[...] = matrices
     if not out.size:
         return
     out = out if cropping.channels_first else out.transpose(0, 3, 1, 2)
     sampler, (height, width) = _Sampler(cropping, picture), cropping.size
-    keys = frames.samples @ [1 << 8, 1] * (widths > 0)
+    keys = samples @ [1 << 8, 1] * (widths > 0)
     out[widths == 0] = 0
     for key in np.unique(keys[keys > 0]):
         alike = np.flatnonzero(keys == key)
-        tall, wide = frames.samples[alike[0]].tolist()
+        tall, wide = samples[alike[0]].tolist()
         each = tall * wide * (out.shape[1] + _LIVE_ARRAYS)
         for some, part in product(pieces(len(alike) * height, width * each), pieces(width, each)):
             number, row = np.divmod(np.arange(some.start, some.stop), height)
             k = alike[number]
             columns = np.arange(part.start, max(min(part.stop, widths[k].max()), part.start + 1))
             u, v = columns + _offsets(wide)[:, None], row[:, None] + _offsets(tall)
-            values = sampler.finished(sampler.means(frames.matrix[k], regions.image[k], u, v))
+            values = sampler.normalised(sampler.means(matrices[k], regions.image[k], u, v))
             if cropping.keep_aspect:
                 values = np.where(columns < widths[k, None], values, 0)
                 out[k, :, row, columns[-1] + 1 : part.stop] = 0

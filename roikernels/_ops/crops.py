@@ -1,4 +1,4 @@
-"""From a picture to a network's input."""
+"""This module holds `crop`, which turns regions of a picture into a network's input."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from roikernels._ops.replay import replayed
 
 
 class Crops(NamedTuple):
-    """The result of `crop`.
+    """This holds the results of `crop`.
 
     Attributes
     ----------
@@ -42,7 +42,7 @@ class Crops(NamedTuple):
     width: Any
 
 
-Crops.__module__ = "roikernels"  # so that pickles name no private module
+Crops.__module__ = "roikernels"  # Pickles then name no private module.
 
 
 def _sample(random: Any) -> dict[str, Any]:
@@ -67,6 +67,7 @@ RECORDS = (CROP,)
 
 
 def chosen_regions(boxes: Any, quads: Any, matrices: Any) -> tuple[BoxKind, Any]:
+    """Return the kind and the value of the one argument that holds regions."""
     if (boxes is None) + (quads is None) + (matrices is None) != 2:
         named = {"boxes": boxes, "quads": quads, "matrices": matrices}
         given = " and ".join([name for name, value in named.items() if value is not None])
@@ -151,13 +152,13 @@ def crop(
     kind, given = chosen_regions(boxes, quads, matrices)
     sampling = output_size, keep_aspect, antialias, border, fill
     options = *sampling, channels, mean, std, dtype, channels_first
-    if type(image) is not np.ndarray:  # a replay tells calls apart by the values in lists alone
+    if type(image) is not np.ndarray:  # GPU replay sees the values in lists, but not in arrays.
         options = tuple([_as_list(option) for option in options])
     return _crop(image, kind, BoxArguments(given, image_index, boxes_per_image), options, out)
 
 
 def _as_list(option: Any) -> Any:
-    """An array of one element may stand for a scalar, which a list does not."""
+    """Turn a short array into a list, unless it has one element and may stand for a scalar."""
     is_few = type(option) is np.ndarray and 1 < option.size <= limits.ROW
     return option.tolist() if is_few else option
 

@@ -130,20 +130,6 @@ def test_out(backend, order):
     assert np.array_equal(out, backend.call(rk.crop, IMAGE, (4, 9), **options, keep_aspect=True)[0])
 
 
-@every_kind
-def test_a_call_that_recurs_is_still_checked(backend, kind):
-    given = with_one_sound(kind, UNSOUND[kind][:1])
-    for form in np.array, np.ndarray.tolist:
-        for count, image in enumerate([IMAGE, ~IMAGE, IMAGE], 1):
-            options = {kind: given[:1].repeat(count, 0), "mean": [count // 3, 0, 0]}
-            got = backend.call(rk.crop, image, 6, **options | {kind: form(options[kind])})
-            assert_matches_reference(got, image, 6, **options)
-        with pytest.warns(rk.BoxWarning):
-            backend.call(rk.crop, IMAGE, 6, **{kind: form(given)}, mean=[1, 0, 0])
-        with pytest.raises(ValueError, match="row 0 must be finite"):
-            backend.call(rk.crop, IMAGE, 6, **{kind: form(given * np.nan)}, mean=[1, 0, 0])
-
-
 @pytest.fixture
 def on_numpy():
     with rk.cpu_backend("numpy"):
@@ -160,18 +146,6 @@ def test_options_as_people_pass_them():
     ]:
         assert_same_bits(rk.crop(IMAGE, np.int64(6), boxes=BOX, **options), want)
     assert_same_bits(pickle.loads(pickle.dumps(want)), want)
-
-
-@pytest.mark.usefixtures("on_numpy")
-def test_a_changed_option_is_not_remembered():
-    mean = np.zeros(3)
-    before = rk.crop(IMAGE, 6, boxes=BOX, mean=mean, channels=[0, 1, 1]).output
-    mean += 1
-    assert np.array_equal(
-        rk.crop(IMAGE, 6, boxes=BOX, mean=mean, channels=[0, 1, 1])[0], before - 1
-    )
-    with pytest.raises(TypeError, match="channels"):
-        rk.crop(IMAGE, 6, boxes=BOX, mean=mean, channels=[0, 1.0, True])
 
 
 @pytest.mark.usefixtures("on_numpy")

@@ -120,6 +120,26 @@ def test_on_another_device(kind, options):
         model.check(model)
 
 
+@pytest.mark.parametrize("kind", ["boxes", "quads"])
+def test_widths_at_a_tie_are_the_same_on_another_device(kind):
+    rng = np.random.default_rng(0)
+    corners, down = rng.integers(0, 200, (300, 2)), 8 * rng.integers(1, 30, 300)
+    sides = np.stack([down // 8 * (2 * rng.integers(1, 60, 300) + 1), down], axis=1)
+    boxes = np.vstack([[127, 41, 518, 225], np.hstack([corners, corners + sides])]) / 10
+    quads = torch.tensor(boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]])
+    given = {kind: quads if kind == "quads" else torch.tensor(boxes), "keep_aspect": True}
+
+    def widths():
+        crops = rkt.crop(torch.zeros(9, 9), (4, 64), **given, antialias=False)
+        rectified = rkt.roi_perspective_transform(torch.zeros(1, 1, 9, 9), quads, (5, 64))
+        return crops.width.tolist(), rectified.width.tolist()
+
+    want = widths()
+    with patch.object(portable, "_SERVED", set()):
+        assert widths() == want
+    assert want[0][0] == 9
+
+
 @pytest.mark.parametrize("channels", [None, []])
 @pytest.mark.parametrize("rows", [2, 3])
 def test_empties_on_another_device(channels, rows):

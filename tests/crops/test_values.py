@@ -164,11 +164,11 @@ def test_a_width_at_a_tie_is_the_same_on_every_back_end(backend):
     lengths = np.arange(1, 120, 2)
     quads = [[0, 0, n, n, n - 8, n + 8, -8, 8] for n in lengths.tolist()]
     got = backend.call(rk.crop, noise(9, 9, 0), (4, 64), quads=quads, keep_aspect=True)
-    assert np.array_equal(got.width, np.floor(4 * np.sqrt(2 * lengths**2) / np.sqrt(128) + 0.5))
+    assert np.array_equal(got.width, (lengths + 1) // 2)  # float32 finds every tie
     rectified = backend.call(
         rk.roi_perspective_transform, np.ones((1, 3, 9, 9), "f4"), quads, (5, 64)
     )
-    assert np.array_equal(rectified.width, (lengths + 3) // 2)  # float32 finds every tie
+    assert np.array_equal(rectified.width, (lengths + 3) // 2)
 
 
 def test_positions_stay_fine_far_from_the_corner(backend):

@@ -1,54 +1,91 @@
-"""Chooses how a picture is read, and runs the two kernels of a call."""
+"""This engine runs `crop`: one kernel turns the regions into grids, and another samples them."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from roikernels._core.crop import MOST_SAMPLES, Cropping
+from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, Cropping
 from roikernels._core.device import DType, HostArray, Shape
-from roikernels._core.types import BOOL, FLOAT32, FLOAT64, INT64, quietly
-from roikernels._geometry.crops import BOXES
-from roikernels._numba.crop import frames, sampling, upright
-from roikernels._numba.crop.plans import plan_sampling
-from roikernels._numba.grids import GRID
-from roikernels._numba.simd.memory import flat, memory_of
+from roikernels._core.types import BOOL, FLOAT64, INT64, quietly
+from roikernels._geometry import crops
+from roikernels._geometry.crops import BOX_CORNERS, BOXES
+from roikernels._numba.crop import sampling, upright
+from roikernels._numba.geometry.warps import is_convex, read_corners, steps_across
+from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
+from roikernels._numba.jit import as_int64, inline, kernel
+from roikernels._numba.simd.memory import assign, flat, get, memory_of
 from roikernels._numba.threads import run_shared
 
+_invert, _fit_to_corners = inline(crops.invert), inline(crops.fit_to_corners)
+_sample_counts = inline(crops.sample_counts)
 
-class _Plan(NamedTuple):
-    rule: tuple[int, ...]
-    kernel: Any
-    constants: tuple[Any, ...]
-    scratch: Any
-    work_per_sample: int
+
+@inline
+def _read_row(rows: HostArray, at: int) -> tuple[Any, ...]:
+    return np.float64(get(rows, at)), np.float64(get(rows, at + 1)), np.float64(get(rows, at + 2))
+
+
+@kernel
+def tabulate(
+    rows: HostArray,
+    image: HostArray,
+    rule: tuple[int, ...],
+    matrices: HostArray,
+    grids: HostArray,
+    matrix_out: HostArray,
+    width_out: HostArray,
+) -> int:
+    """Write each region's matrix and grid, and return the samples in one row of all the crops.
+
+    `rows` is (K, 8) for corners, or (K, 6) or (K, 9) for matrices.
+    """
+    keep_aspect, most_samples, height, width = rule
+    numbers, samples = rows.shape[1], as_int64(0)
+    for k in range(len(rows)):
+        at, used = numbers * k, float(width)
+        if numbers == 8:
+            own, corners = read_corners(rows, at, rows.dtype.type(1))
+            if keep_aspect:
+                used = steps_across(np, own, rows.dtype.type(height), used)
+            matrix, is_valid = _fit_to_corners(corners, height, used), is_convex(corners)
+        else:
+            last = _read_row(rows, at + 6) if numbers == 9 else (0.0, 0.0, 1.0)
+            given = *_read_row(rows, at), *_read_row(rows, at + 3), *last
+            matrix, corners, is_valid = _invert(given, height, width, LEAST_DETERMINANT)
+        each_v, each_u = _sample_counts(np, corners, height, used, most_samples)
+        for n, number in enumerate((*matrix, 1.0)):
+            assign(matrices, 9 * k + n, number)
+            assign(matrix_out, 9 * k + n, number if is_valid else 0.0)
+        assign(width_out, k, used * is_valid)
+        assign(grids, GRID * k + IMAGE, get(image, k))
+        assign(grids, GRID * k + ROW_LENGTH, used * is_valid)
+        assign(grids, GRID * k + EACH_V, each_v)
+        assign(grids, GRID * k + EACH_U, each_u)
+        samples += as_int64(each_v * each_u * used)
+    return samples
 
 
 @lru_cache(maxsize=256)
 @quietly
-def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> _Plan:
-    kind, (rows, columns), depth = cropping.kind, cropping.size, len(cropping.channels)
-    is_narrow = cropping.real == FLOAT32 and not kind.is_matrix
-    most = MOST_SAMPLES if cropping.antialias else 1
-    rule = kind.numbers, int(is_narrow), int(cropping.keep_aspect), most, rows, columns, *shape[:3]
-    if not depth or not shape[0]:
-        return _Plan(rule, None, (), None, 0)
-
+def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> Any:
     norms = np.array([cropping.fill, np.negative(cropping.mean), cropping.gain], cropping.real)
     wanted = cropping.channels, cropping.size, cropping.channels_first, not cropping.replicate
-    constants, scratch, work = plan_sampling(shape, strides, dtype, *wanted, norms)
-    kernel = upright.sample_upright if kind is BOXES else sampling.sample_warped
-    return _Plan(rule, kernel, (*constants, None), scratch, rows * work)
+    return sampling.plan_sampling(shape, strides, dtype, *wanted, norms)
 
 
 def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
-    plan, (out, *extras) = _plan(cropping, picture.shape, picture.strides, picture.dtype), results
-    rows, count = regions.coordinates.astype(FLOAT64), len(out)
-    tables = np.empty(frames.SCRATCH + 9 * count), np.empty(GRID * count, INT64)
-    _, samples = frames.tabulate(rows, regions.image, plan.rule, *tables, *extras)
-    if plan.kernel:
+    """Implement `CropEngine.crop`."""
+    (out, *extras), rows, count = results, regions.coordinates, len(regions.image)
+    is_upright, height = cropping.kind is BOXES, cropping.size[0]
+    rule = int(cropping.keep_aspect), MOST_SAMPLES if cropping.antialias else 1, *cropping.size
+    tables = np.empty(9 * count, FLOAT64), np.empty(GRID * count, INT64)
+    rows = rows.take(BOX_CORNERS, axis=1) if is_upright else rows
+    samples = tabulate(rows, regions.image, rule, *tables, *extras)
+    if out.size:
+        constants, scratch, work = _plan(cropping, picture.shape, picture.strides, picture.dtype)
         data = memory_of(picture)
         data = data.view(BOOL) if picture.dtype == BOOL else data
-        arguments = data, flat(out), *tables, *plan.constants
-        items, work = count * cropping.size[0], samples * plan.work_per_sample
-        run_shared(plan.kernel, items, work, *arguments, scratch=plan.scratch)
+        arguments = data, flat(out), *tables, *constants, None
+        sample = upright.sample_upright if is_upright else sampling.sample_warped
+        run_shared(sample, count * height, samples * height * work, *arguments, scratch=scratch)

@@ -1,6 +1,7 @@
-"""Moves the pixels of eight samples between a picture, planes of sums, and the output.
+"""These primitives move the pixels of eight samples from a picture to sums and on to the output.
 
-A plane holds one channel of a stretch of a crop's row. A tuple `pixel` is as long as the adjacent
+A plane holds one channel of up to STRETCH columns of a crop's row.
+A tuple `pixel` is as long as the adjacent
 elements of a pixel that are read together, or empty if each is read alone. Bytes come as 8-byte
 words that hold two pixels, and other types four elements at a time.
 """
@@ -28,7 +29,7 @@ from roikernels._numba.simd.vectors import (
 )
 
 LANES = 8
-STRETCH = 256  # columns that are located before any is read, and so the length of a plane
+STRETCH = 256  # This many columns are located before any is read.
 WORD = 8  # bytes
 # Added to a whole float64, this leaves it in the low bits: a 64-bit address with no conversion.
 BIAS = 1.5 * 2**52
@@ -47,7 +48,7 @@ def _addresses(context: Any, builder: Any, kind: Any, table: Any, at: Any, lanes
 
 
 def _pointers(memory: Any, start: Any, addresses: list[Any], count: int) -> list[Any]:
-    """The bias comes off the start, so that an address needs no arithmetic of its own."""
+    """Return a pointer for each biased address. The bias is taken off the start, just once."""
     builder, start = memory.builder, memory.builder.sub(start, I64(_BIAS_BITS))
     if count and memory.context.enable_boundscheck:
         for address in addresses:
@@ -64,7 +65,7 @@ def _vector(builder: Any, values: list[Any]) -> Any:
 
 
 def _bytes(memory: Any, start: Any, addresses: list[Any], skips: list[Any], count: int) -> Any:
-    """For each skip, the `count` bytes that far into each word, as vectors of int32."""
+    """Yield, for each skip, the `count` bytes that far into each word, as vectors of int32."""
     builder = memory.builder
     pointers = _pointers(memory, start, addresses, WORD)
     words = [builder.load(builder.bitcast(at, I64.as_pointer()), align=1) for at in pointers]
@@ -79,7 +80,7 @@ def _bytes(memory: Any, start: Any, addresses: list[Any], skips: list[Any], coun
 
 
 def _quartets(memory: Any, start: Any, addresses: list[Any], like: Any) -> list[Any]:
-    """The four elements from each address, as four vectors."""
+    """Return the four elements from each address, as four vectors."""
     builder, kind = memory.builder, ir.VectorType(memory.element, 4).as_pointer()
     pointers = _pointers(memory, start, addresses, 4)
     raw = [builder.load(builder.bitcast(at, kind), align=1) for at in pointers]
@@ -97,7 +98,7 @@ def _quartets(memory: Any, start: Any, addresses: list[Any], like: Any) -> list[
 
 
 def _pair(memory: Any, reading: Any, addresses: list[Any], count: int, like: Any) -> list[Any]:
-    """The channels of the left pixels and those of the right ones."""
+    """Return the channels of the left pixels and those of the right ones."""
     builder, kind = memory.builder, VectorType(types.int32, LANES)
     start, *skips = cgutils.unpack_tuple(builder, reading)
     left, right = (builder.add(start, skip) for skip in skips)
@@ -117,7 +118,7 @@ def _pair(memory: Any, reading: Any, addresses: list[Any], count: int, like: Any
 def add_pairs(
     data: Any, table: Any, at: Any, reading: Any, pixel: Any, left: Any, right: Any, sums: Any
 ) -> Any:
-    """`sums`, plus the two weighted pixels at each of the addresses from `table[at]`.
+    """Return `sums` plus the two weighted pixels at each of the addresses from `table[at]`.
 
     `reading` is where to start from an address, and then how far on each of the two pixels is.
     """
@@ -127,9 +128,9 @@ def add_pairs(
         addresses = _addresses(context, builder, table, b, n, range(LANES))
         pair = _pair(memory, how, addresses, len(pixel), left)
         for values, weight in zip(pair, rest[1:3], strict=True):
-            if data.dtype == types.boolean:  # Pillow's True is 255
+            if data.dtype == types.boolean:  # Any byte but 0 is True.
                 values = [call_llvm(builder, "minnum", each, constant(each, 1)) for each in values]
-            elif not isinstance(data.dtype, types.Integer):  # a NaN without weight stays out
+            elif not isinstance(data.dtype, types.Integer):  # Keep out a NaN without weight.
                 counts = builder.fcmp_ordered(">", weight, constant(weight, 0))
                 values = [builder.select(counts, each, constant(each, 0)) for each in values]
             terms = zip(values, totals, strict=True)
@@ -140,7 +141,7 @@ def add_pairs(
 
 
 @primitive
-def foresee(data: Any, table: Any, at: Any, start: Any) -> Any:
+def prefetch_rows(data: Any, table: Any, at: Any, start: Any) -> Any:
     """Prefetch from two of the addresses: over some rows, their tracks cross every cache line."""
 
     def emit(context: Any, builder: Any, a: Any, b: Any, n: Any, first: Any) -> None:
@@ -156,6 +157,7 @@ def foresee(data: Any, table: Any, at: Any, start: Any) -> Any:
 
 @primitive
 def load_planes(planes: Any, at: Any, pixel: Any) -> Any:
+    """Load a vector from as many planes as `pixel` is long, and from at least one."""
     kind = types.UniTuple(VectorType(planes.dtype, LANES), max(len(pixel), 1))
 
     def emit(context: Any, builder: Any, a: Any, start: Any, _: Any) -> Any:
@@ -168,6 +170,8 @@ def load_planes(planes: Any, at: Any, pixel: Any) -> Any:
 
 @primitive
 def plus_planes(planes: Any, at: Any, sums: Any) -> Any:
+    """Return `sums` plus the vectors at `at` in successive planes."""
+
     def emit(context: Any, builder: Any, a: Any, start: Any, values: Any) -> Any:
         memory, totals = Memory(context, builder, planes, a), []
         for n, value in enumerate(cgutils.unpack_tuple(builder, values)):
@@ -180,6 +184,8 @@ def plus_planes(planes: Any, at: Any, sums: Any) -> Any:
 
 @primitive
 def store_planes(planes: Any, at: Any, sums: Any) -> Any:
+    """Store the vectors of `sums` at `at` in successive planes."""
+
     def emit(context: Any, builder: Any, a: Any, start: Any, values: Any) -> None:
         memory = Memory(context, builder, planes, a)
         for n, value in enumerate(cgutils.unpack_tuple(builder, values)):
@@ -189,7 +195,7 @@ def store_planes(planes: Any, at: Any, sums: Any) -> Any:
 
 
 def _packed(builder: Any, values: list[Any]) -> Any:
-    """Rounded, saturated and interleaved as bytes. NaN gives 0."""
+    """Round, saturate and interleave the channels as bytes. NaN gives 0."""
     words = ir.Constant(ir.VectorType(I32, LANES), None)
     for n, value in enumerate(values):
         value = builder.fadd(value, constant(value, 0.5))
@@ -215,6 +221,7 @@ def _interleaved(memory: Any, values: list[Any], like: Any) -> Any:
 
 
 def _write_singly(memory: Any, start: Any, step: Any, count: Any, raw: Any) -> None:
+    """Write the first `count` of eight pixels, `step` apart."""
     builder, depth = memory.builder, raw.type.count // LANES
     whole, elements = memory.buffer(raw.type.count)
     builder.store(raw, whole)
@@ -231,14 +238,22 @@ def _write_singly(memory: Any, start: Any, step: Any, count: Any, raw: Any) -> N
 
 @primitive
 def _write_channels(
-    out: Any, place: Any, woven: Any, scratch: Any, sources: Any, norms: Any, at: Any, share: Any
+    out: Any,
+    place: Any,
+    interleaved: Any,
+    scratch: Any,
+    sources: Any,
+    norms: Any,
+    at: Any,
+    share: Any,
 ) -> Any:
-    """Write as many channels as `woven` is long. Their fill, negated mean and gain are at `at`.
+    """Write as many channels as `interleaved` is long.
 
+    Their fill, negated mean and gain are at `at` in `norms`.
     `place` is where the first pixel goes, the step to the next, how many have sums, and how many
     there are. `sources` are the planes of the weights off the picture, and of four channels.
     """
-    depth, like = len(woven), VectorType(scratch.dtype, LANES)
+    depth, like = len(interleaved), VectorType(scratch.dtype, LANES)
 
     def emit(context: Any, builder: Any, *given: Any) -> None:
         target, planes = (
@@ -290,17 +305,17 @@ def write_stretch(
     place: tuple[int, ...],
     planes: HostArray,
     norms: HostArray,
-    woven: Lanes,
+    interleaved: Lanes,
     scratch: HostArray,
     sums: int,
     off: int,
     share: float,
 ) -> None:
     """Normalise `count` columns, and follow them with zeros up to `length`."""
-    (at, per_channel, per_pixel, count, length), last, c = place, len(woven) - 1, 0
+    (at, per_channel, per_pixel, count, length), last, c = place, len(interleaved) - 1, 0
     while c < len(planes):
         low = sums + get(planes, c), sums + get(planes, c + (last > 0))
         high = sums + get(planes, c + 2 * (last > 1)), sums + get(planes, c + last)
         own = at + c * per_channel, per_pixel, count, length
-        _write_channels(out, own, woven, scratch, (off, *low, *high), norms, 3 * c, share)
-        c += len(woven)
+        _write_channels(out, own, interleaved, scratch, (off, *low, *high), norms, 3 * c, share)
+        c += len(interleaved)

@@ -1,25 +1,30 @@
-"""out[k, c, i, j] = (the mean of the pixel's samples of channel c - mean[c]) * gain[c].
+"""This kernel samples a picture through a matrix for each crop.
+
+    out[k, c, i, j] = (the mean of the pixel's samples of channel c - mean[c]) * gain[c]
 
 The picture is (N, H, W, C) with any strides. A thread owns rows of crops, and works down a stretch
 of their columns at a time. The lanes are columns, so each of a pixel's samples is a pass over the
 stretch: it locates them in float64, and then adds their taps to a plane of sums for each channel.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from roikernels._core.crop import MOST_SAMPLES
-from roikernels._core.device import HostArray
-from roikernels._numba.crop.frames import SCRATCH
+from roikernels._core.device import DType, HostArray, Shape
+from roikernels._core.geometry import Size
+from roikernels._core.types import BOOL, INT64, UINT8
 from roikernels._numba.crop.pixels import (
     BIAS,
     LANES,
     STRETCH,
+    WORD,
     add_pairs,
-    foresee,
     load_planes,
     plus_planes,
+    prefetch_rows,
     store_planes,
     write_stretch,
 )
@@ -32,7 +37,7 @@ from roikernels._numba.grids import (
     is_within,
 )
 from roikernels._numba.jit import as_int64, inline, kernel
-from roikernels._numba.simd.memory import clear, get, line_start, load, store
+from roikernels._numba.simd.memory import clear, get, line_start, load, origin_of, store
 from roikernels._numba.simd.vectors import (
     Lanes,
     Vector,
@@ -47,18 +52,20 @@ from roikernels._numba.simd.vectors import (
     zeros,
 )
 
-# The scratch, in planes: zeros, weights off the picture, tables of weights, and then the sums.
+# The scratch holds planes of zeros, weights off the picture, tables of weights, and then the sums.
 ZEROS, OFF, ROW_OFF, ROW_WEIGHTS, WEIGHTS = (n * STRETCH for n in (0, 4, 5, 6, 9))
 SUMS = WEIGHTS + 2 * MOST_SAMPLES * STRETCH
 ADDRESSES = (MOST_SAMPLES + 1) * STRETCH
 POSITIONS = (0.0,) * LANES
-_MARGIN = 1e-3  # more than rounding can move a sample from the line between two others
-ROWS_AHEAD = 4  # of the crop
+_MARGIN = 1e-3  # Rounding moves a sample less than this from the line between two others.
+ROWS_AHEAD = 4  # The picture is prefetched this many rows of the crop ahead.
+_MOST_TOGETHER = 4  # One word holds this many channels, and registers interleave as many.
 
 
 class Layout(NamedTuple):
-    """Strides are in elements, and 0 along an axis of one.
+    """This holds the shapes and strides of the picture and the output.
 
+    Strides are in elements, and 0 along an axis of one.
     Kernels take it as a plain tuple, which Numba types far sooner.
     """
 
@@ -68,11 +75,11 @@ class Layout(NamedTuple):
     per_pixel: int
     height: int
     width: int
-    reach: int  # how far off the picture a sample can differ from the edge: 1, or 0 to replicate
-    skip: int  # the bytes of a word before its left pixel
-    spare: int  # and those after both
+    reach: int  # A sample differs from the edge up to 1 pixel off it, or 0 to replicate.
+    skip: int  # A word has this many bytes before its left pixel.
+    spare: int  # It has this many after its right one.
     planes: int
-    rows: int  # of a crop, as are the rest
+    rows: int  # This and the rest describe a crop.
     columns: int
     out_per_crop: int
     out_per_channel: int
@@ -81,28 +88,74 @@ class Layout(NamedTuple):
 
 
 class Bins(NamedTuple):
-    """What an RoI operator asks beside. Its matrices take the numbers of samples, not of pixels."""
+    """This holds an RoI operator's further arguments. Its matrices count samples, not pixels."""
 
-    margin: float  # a sample that is further from the edge pixels counts as 0
-    box: HostArray  # the row of `out` for each matrix
-    mask: HostArray  # to fill, unless it is empty
+    margin: float  # A sample that is further from the edge pixels counts as 0.
+    box: HostArray  # This gives the row of `out` for each matrix.
+    mask: HostArray  # The kernel fills this, unless it is empty.
 
 
-def scratch_size(planes: int) -> int:
-    """Beside the sums, an upright box keeps two of the picture's rows."""
-    return SUMS + 3 * planes * STRETCH + 16
+def _reading(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
+    """Return a pixel's read offsets, each channel's plane, `pixel`, and a word's padding."""
+    _, per_row, per_pixel, per_channel = steps
+    offsets = [channel * per_channel for channel in channels]
+    groups = sorted(set(offsets))
+    if not groups:  # Only a mask is wanted.
+        return [], [], (), (0, 0)
+    span, room, is_bytes = groups[-1] + 1 - groups[0], WORD - abs(per_pixel), dtype in (UINT8, BOOL)
+    in_words = is_bytes and abs(per_row) >= WORD and room > 0
+    in_quartets = not is_bytes and span >= _MOST_TOGETHER - 1 and per_pixel > 0
+    if span <= _MOST_TOGETHER and (in_quartets or (in_words and span <= room)):
+        groups, planes = groups[:1], [offset - groups[0] for offset in offsets]
+    else:
+        span, planes = int(in_words), np.searchsorted(groups, offsets).tolist()
+    return groups, planes, (0,) * span, (max(-per_pixel, 0), room - span) if in_words else (0, 0)
+
+
+def plan_sampling(
+    shape: Shape,
+    strides: Shape,
+    dtype: DType,
+    channels: Sequence[int],
+    size: Size,
+    channels_first: bool,
+    has_border: bool,
+    norms: HostArray,
+) -> tuple[tuple[Any, ...], Callable[[], tuple[Any, ...]], int]:
+    """Return the arguments from `layout` to `interleaved`, its scratch, and a sample's work.
+
+    The picture is (N, H, W, C). `norms` has rows for the fill, the negated mean and the gain.
+    """
+    (rows, columns), depth = size, len(channels)
+    steps = [stride // dtype.itemsize * (n > 1) for n, stride in zip(shape, strides, strict=True)]
+    groups, planes, pixel, unused = _reading(channels, steps, dtype)
+    count = len(groups) * max(len(pixel), 1)
+    out_steps = (rows * columns, columns, 1) if channels_first else (1, columns * depth, depth)
+    origin = origin_of(shape, strides, dtype.itemsize)
+    layout = origin, *steps[:3], *shape[1:3], int(has_border), *unused, count, rows, columns
+    interleaved = depth if depth <= _MOST_TOGETHER and not channels_first else 1
+    tables = np.array(groups, INT64), np.array(planes, INT64) * STRETCH, norms.T.ravel()
+    room = SUMS + 3 * count * STRETCH + 16  # An upright box also keeps two of the picture's rows.
+    return (
+        ((*layout, depth * rows * columns, *out_steps), *tables, pixel, (0,) * interleaved),
+        lambda: (np.empty(ADDRESSES), np.empty(room, norms.dtype)),
+        2 + (1 if pixel else 4) * count,
+    )
 
 
 @inline
 def reading_of(x: Layout, start: int, is_last: bool) -> tuple[int, int, int]:
-    """A word starts at its two pixels. In the last row in memory it ends there, to stay inside."""
+    """Return where a word starts, and how far into it its two pixels are.
+
+    A word starts at its pixels, but in the last row in memory it ends there, to stay inside.
+    """
     skip = x.skip + is_last * x.spare
     return start - skip, skip, skip + x.per_pixel
 
 
 @inline
 def taps_at(position: Vector, side: int, reach: int, zero: Vector) -> tuple[Vector, ...]:
-    """The first of two pixels on the picture, their weights, and the weight that is off it."""
+    """Return the first of two pixels on the picture, their weights, and the weight off it."""
     last = min(side - 1, 1)
     position = at_most(at_least(position, -reach), side - 1 + reach)
     first = at_most(at_least(floor(position), 0), side - 1 - last)
@@ -128,7 +181,7 @@ def _positions(line: tuple[float, ...], u: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
-def _tabulate(
+def _store_taps(
     x: Layout,
     across: Vector,
     down: Vector,
@@ -158,9 +211,10 @@ def _locate(
     scratch: HostArray,
     zero: Vector,
 ) -> int:
-    """Tabulate a row of samples. Takes and returns the plane of the weights off the picture.
+    """Write the addresses and weights of a row of samples.
 
-    `place` is the first one's u and v, and the step in u.
+    `place` is the first sample's u and v, and the step in u. `off` is the plane that holds the
+    weights off the picture so far, and the one that holds them afterwards is returned.
     """
     u, v, apart = place
     x_step, y_step, depth_step = get(matrices, at), get(matrices, at + 3), get(matrices, at + 6)
@@ -182,7 +236,7 @@ def _locate(
         across, down = _positions(line, lanes)
         column, row = floor(across), floor(down)
         right, lower = cast(across - column, zero), cast(down - row, zero)
-        _tabulate(
+        _store_taps(
             x,
             (column, 1.0 - right, right),
             (row, 1.0 - lower, lower),
@@ -204,7 +258,7 @@ def _locate(
             upper, lower = where(counts, upper, zero), where(counts, lower, zero)
             rest = where(counts, zero, 1.0)
         store(scratch, tables + OFF + n, rest + load(scratch, tables + off + n, zero))
-        _tabulate(x, (column, left, right), (row, upper, lower), n, tables, addresses, scratch)
+        _store_taps(x, (column, left, right), (row, upper, lower), n, tables, addresses, scratch)
         lanes, n = lanes + LANES, n + LANES
     return off if is_inside else OFF
 
@@ -222,12 +276,16 @@ def sample_warped(
     planes: HostArray,
     norms: HostArray,
     pixel: Lanes,
-    woven: Lanes,
+    interleaved: Lanes,
     bins: Bins | None,
     addresses: HostArray,
     scratch: HostArray,
 ) -> None:
-    """`groups` are where a pixel is read, and `planes` where each output channel is summed."""
+    """Write the rows of crops from `first` to `stop`.
+
+    `groups` are the offsets at which a pixel is read, and `planes` say where each output channel is
+    summed. `interleaved` is as long as the channels that one store writes.
+    """
     x, tables = Layout(*layout), line_start(scratch)
     zero = cast(0, lane_numbers(zeros(POSITIONS), scratch))
     clear(scratch, tables + ZEROS, tables + OFF, zero)
@@ -237,9 +295,8 @@ def sample_warped(
     )
     while first < stop:
         k, top = divmod(first, x.rows)
-        bottom, at, box = min(top + stop - first, x.rows), SCRATCH + 9 * k, k
-        if bins is not None:
-            at, box = 9 * k, get(bins.box, k)
+        bottom, at = min(top + stop - first, x.rows), 9 * k
+        box = k if bins is None else get(bins.box, k)
         each_v, each_u = get(grids, GRID * k + EACH_V), get(grids, GRID * k + EACH_U)
         used, base = (
             min(get(grids, GRID * k + ROW_LENGTH), x.columns),
@@ -268,11 +325,11 @@ def sample_warped(
                         a = corner + upper[0], upper[1], upper[2]
                         b = corner + lower[0], lower[1], lower[2]
                         while n < count:
-                            foresee(data, addresses, n, b[0] + ahead)
+                            prefetch_rows(data, addresses, n, b[0] + ahead)
                             w = load_planes(scratch, tables + WEIGHTS + n, (0, 0, 0, 0))
                             total = add_pairs(data, addresses, n, a, pixel, w[0], w[1], nothing)
                             total = add_pairs(data, addresses, n, b, pixel, w[2], w[3], total)
-                            if sample:  # as one term, since four would let a long sum drift
+                            if sample:  # Four separate terms would let a long sum drift.
                                 total = plus_planes(scratch, sums + n, total)
                             store_planes(scratch, sums + n, total)
                             n += LANES
@@ -285,7 +342,9 @@ def sample_warped(
                     min(x.columns - start, STRETCH),
                 )
                 sums, share = tables + SUMS, 1 / (each_v * each_u)
-                write_stretch(out, place, planes, norms, woven, scratch, sums, tables + off, share)
+                write_stretch(
+                    out, place, planes, norms, interleaved, scratch, sums, tables + off, share
+                )
                 if bins is not None:
                     to, length = (box * x.rows + i) * x.columns + start, place[4]
                     for n in range(0, length if bins.mask.size else 0, LANES):

@@ -1,20 +1,20 @@
-"""As sampling.py, for boxes: columns are located once, and a row of the picture is resized once.
+"""This kernel computes what sampling.py does, for upright boxes.
 
-The last even row and the last odd one are kept, and each row of samples blends the two.
+Columns are located once, and a row of the picture is resized once. The last even row and the last
+odd one are kept, and each row of samples blends the two.
 """
 
 import numpy as np
 
 from roikernels._core.crop import MOST_SAMPLES
 from roikernels._core.device import HostArray
-from roikernels._numba.crop.frames import SCRATCH
 from roikernels._numba.crop.pixels import (
     BIAS,
     LANES,
     STRETCH,
     add_pairs,
-    foresee,
     load_planes,
+    prefetch_rows,
     store_planes,
     write_stretch,
 )
@@ -42,7 +42,7 @@ from roikernels._numba.simd.vectors import (
     zeros,
 )
 
-_ROWS = MOST_SAMPLES * STRETCH  # among the addresses
+_ROWS = MOST_SAMPLES * STRETCH  # The numbers of the rows start here among the addresses.
 
 
 @kernel
@@ -58,11 +58,12 @@ def sample_upright(
     planes: HostArray,
     norms: HostArray,
     pixel: Lanes,
-    woven: Lanes,
+    interleaved: Lanes,
     bins: None,
     addresses: HostArray,
     scratch: HostArray,
 ) -> None:
+    """Write the rows of crops from `first` to `stop`, with the arguments of `sample_warped`."""
     x, tables = Layout(*layout), line_start(scratch)
     lanes = lane_numbers(zeros(POSITIONS), np.float64)
     zero = cast(0, lane_numbers(lanes, scratch))
@@ -71,7 +72,7 @@ def sample_upright(
     sums, room, row_weights = tables + SUMS, x.planes * STRETCH, tables + ROW_WEIGHTS
     while first < stop:
         k, top = divmod(first, x.rows)
-        bottom, at = min(top + stop - first, x.rows), SCRATCH + 9 * k
+        bottom, at = min(top + stop - first, x.rows), 9 * k
         each_v, each_u = get(grids, GRID * k + EACH_V), get(grids, GRID * k + EACH_U)
         used, base = (
             get(grids, GRID * k + ROW_LENGTH),
@@ -98,7 +99,7 @@ def sample_upright(
             for i in range(top, bottom):
                 above = 0.0
                 for sample in range(each_v if count else 0):
-                    if taken == LANES:  # locate the next rows of samples together
+                    if taken == LANES:  # Locate the next rows of samples together.
                         v = (lanes + (i * each_v + sample + 0.5)) / each_v - 0.5
                         down = fma(v, get(matrices, at + 4), get(matrices, at + 5))
                         row, upper, lower, rest = taps_at(down, x.height, x.reach, zero)
@@ -126,7 +127,7 @@ def sample_upright(
                                 n, earlier = 0, line if t else tables + ZEROS
                                 table, weights = t * STRETCH, tables + WEIGHTS + 2 * t * STRETCH
                                 while n < count:
-                                    foresee(data, addresses, table + n, corner + ahead)
+                                    prefetch_rows(data, addresses, table + n, corner + ahead)
                                     w = load_planes(scratch, weights + n, (0, 0))
                                     total = load_planes(scratch, earlier + n, pixel)
                                     total = add_pairs(
@@ -165,5 +166,7 @@ def sample_upright(
                     min(x.columns - start, STRETCH),
                 )
                 share = 1 / (each_v * each_u)
-                write_stretch(out, place, planes, norms, woven, scratch, sums, tables + off, share)
+                write_stretch(
+                    out, place, planes, norms, interleaved, scratch, sums, tables + off, share
+                )
         first += bottom - top

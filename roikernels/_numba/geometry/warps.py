@@ -1,6 +1,6 @@
-"""The matrix and the grid of samples of each quad or rotated box, as in `_geometry/warps.py`.
+"""This kernel writes the matrix and the grid of samples of each quad or rotated box.
 
-`boxes` is (K, 8) or (K, 5). A thread owns a run of them.
+It follows `_geometry/warps.py`. `boxes` is (K, 8) or (K, 5). A thread owns a run of them.
 """
 
 from typing import Any, NamedTuple
@@ -9,83 +9,78 @@ import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import Size
+from roikernels._geometry import quads
 from roikernels._geometry.warps import LEAST_DEPTH, Perspective, Rotated, WarpGeometry
 from roikernels._numba.boxes.slabs import LEFT, LONGEST, READS
-from roikernels._numba.geometry.upright import round_half_away
 from roikernels._numba.grids import GRID, IMAGE, clipped
 from roikernels._numba.jit import as_int64, implements, inline, kernel
 from roikernels._numba.simd.memory import assign, get
 
-Matrix = tuple[float, ...]  # all but the last of its nine numbers, which is 1 unless all are 0
-Grid = tuple[int, ...]  # as a row of `Grids.grid`, up to its image
+Matrix = tuple[float, ...]  # The ninth number is left out. It is 1, unless all are 0.
+Grid = tuple[int, ...]  # This is a row of `Grids.grid` without its image.
+
+for _helper in quads.turns, quads.length, quads.opposite_sides:
+    inline(_helper)
+is_convex, steps_across = inline(quads.is_convex), inline(quads.steps_across)
+_homography, _project = inline(quads.homography), inline(quads.project)
 
 
-class Quad(NamedTuple):
+class QuadRule(NamedTuple):
+    """This holds the options of a `Perspective` in a form that a kernel takes."""
+
     keep_aspect: bool
 
 
-class Turned(NamedTuple):
+class RotatedRule(NamedTuple):
+    """This holds the options of a `Rotated` in a form that a kernel takes."""
+
     samples: int
     aligned: bool
     clockwise: bool
 
 
 def rule_of(geometry: WarpGeometry, sides: Size) -> tuple[Any, float]:
-    """And how far beyond the edge pixels' centres a sample counts."""
+    """Return the kernel's options, and how far beyond the edge pixels' centres a sample counts."""
     if isinstance(geometry, Perspective):
-        return Quad(geometry.keep_aspect), 0.5 + 2**-20 * max(sides)
+        return QuadRule(geometry.keep_aspect), quads.edge_margin(max(sides))
     assert isinstance(geometry, Rotated)
-    return Turned(geometry.samples, geometry.aligned, geometry.clockwise), 1.0
+    return RotatedRule(geometry.samples, geometry.aligned, geometry.clockwise), 1.0
 
 
-def _frame(rule: Any, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tuple[Matrix, Grid]:
-    """`sizes` are the height and width of the map, and then those of a crop."""
+def _warp_of(rule: Any, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tuple[Matrix, Grid]:
+    """Return box `k`'s matrix and grid. `sizes` is the map's height and width, then a crop's."""
     raise NotImplementedError
 
 
 @inline
-def from_unit_square(corners: tuple[Any, ...]) -> tuple[float, ...]:
-    """The x of a and b, their y, g and h in the map (a u + b v + origin) / (g u + h v + 1)."""
-    x0, y0, x1, y1, x2, y2, x3, y3 = corners
-    skew_x, skew_y = x0 - x1 + x2 - x3, y0 - y1 + y2 - y3
-    area = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
-    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
-    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / area
-    return x1 - x0 + g * x1, x3 - x0 + h * x3, y1 - y0 + g * y1, y3 - y0 + h * y3, g, h
+def read_corners(boxes: HostArray, at: int, scale: Any) -> tuple[Any, Any]:
+    """Return a quad's eight scaled numbers in their own type, and again as float64."""
+    x0, y0 = get(boxes, at) * scale, get(boxes, at + 1) * scale
+    x1, y1 = get(boxes, at + 2) * scale, get(boxes, at + 3) * scale
+    x2, y2 = get(boxes, at + 4) * scale, get(boxes, at + 5) * scale
+    x3, y3 = get(boxes, at + 6) * scale, get(boxes, at + 7) * scale
+    top = np.float64(x0), np.float64(y0), np.float64(x1), np.float64(y1)
+    bottom = np.float64(x2), np.float64(y2), np.float64(x3), np.float64(y3)
+    return (x0, y0, x1, y1, x2, y2, x3, y3), top + bottom
 
 
-@implements(_frame, Quad)
-def _rectify(rule: Quad, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tuple[Matrix, Grid]:
-    real, (_, _, rows, used), at = boxes.dtype.type, sizes, 8 * k
-    turns, across, down = 0, real(0), real(0)
-    for n in range(0, 8, 2):
-        a, b, c = at + n, at + (n + 2 & 7), at + (n + 4 & 7)
-        ax, ay = get(boxes, a) * scale, get(boxes, a + 1) * scale
-        bx, by = get(boxes, b) * scale, get(boxes, b + 1) * scale
-        turn = (np.float64(bx) - ax) * (get(boxes, c + 1) * scale - np.float64(by))
-        turn -= (np.float64(by) - ay) * (get(boxes, c) * scale - np.float64(bx))
-        turns += as_int64(turn > 0) - as_int64(turn < 0)
-        side = np.sqrt((bx - ax) * (bx - ax) + (by - ay) * (by - ay))
-        across, down = (across, down + side) if n & 2 else (across + side, down)
+@implements(_warp_of, QuadRule)
+def _warp_of_quad(
+    rule: QuadRule, boxes: HostArray, k: int, scale: Any, sizes: Grid
+) -> tuple[Matrix, Grid]:
+    (own, corners), (_, _, rows, used) = read_corners(boxes, 8 * k, scale), sizes
     one, zero = as_int64(1), as_int64(0)
-    if abs(turns) != 4:
+    if not is_convex(corners):
         return (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0), (one, one, zero, zero, zero, zero)
-    columns = round_half_away(across / real(2) * real(rows - 1) / (down / real(2))) + 1
-    if rule.keep_aspect and columns < used:
-        used = max(as_int64(columns), 2)
-
-    x0, y0 = np.float64(get(boxes, at) * scale), np.float64(get(boxes, at + 1) * scale)
-    x1, y1 = np.float64(get(boxes, at + 2) * scale), np.float64(get(boxes, at + 3) * scale)
-    x2, y2 = np.float64(get(boxes, at + 4) * scale), np.float64(get(boxes, at + 5) * scale)
-    x3, y3 = np.float64(get(boxes, at + 6) * scale), np.float64(get(boxes, at + 7) * scale)
-    xu, xv, yu, yv, g, h = from_unit_square((x0, y0, x1, y1, x2, y2, x3, y3))
-    u, v = used - 1, rows - 1
-    matrix = xu / u, xv / v, x0, yu / u, yv / v, y0, g / u, h / v
-    return matrix, (one, one, zero, rows, used, zero)
+    if rule.keep_aspect:
+        used = as_int64(steps_across(np, own, boxes.dtype.type(rows - 1), used - 1)) + 1
+    return _homography(corners, used - 1, rows - 1), (one, one, zero, rows, used, zero)
 
 
-@implements(_frame, Turned)
-def _turn(rule: Turned, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tuple[Matrix, Grid]:
+@implements(_warp_of, RotatedRule)
+def _warp_of_rotated(
+    rule: RotatedRule, boxes: HostArray, k: int, scale: Any, sizes: Grid
+) -> tuple[Matrix, Grid]:
     real, (height, width, rows, columns), at = boxes.dtype.type, sizes, 5 * k
     shift, least = real(0.5 * rule.aligned), real(-np.inf if rule.aligned else 1)
     x, y = get(boxes, at) * scale - shift, get(boxes, at + 1) * scale - shift
@@ -99,8 +94,8 @@ def _turn(rule: Turned, boxes: HostArray, k: int, scale: Any, sizes: Grid) -> tu
     x0, y0, first = x + (cos * u + sin * v), y + (cos * v - sin * u), as_int64(0)
 
     is_huge = np.float64(columns) * rows > 4 * height * width
-    is_huge |= rows > 2 * (height + width) and not rule.samples  # long, however thin
-    if is_huge:  # keep only the rows that can be on the map
+    is_huge |= rows > 2 * (height + width) and not rule.samples  # It may be long and thin.
+    if is_huge:  # Keep only the rows that can be on the map.
         reach = abs(sin) * (width / 2 + 1) + abs(cos) * (height / 2 + 1)
         middle = ((width - 1) / 2 - x0) * sin + ((height - 1) / 2 - y0) * cos
         first, rows = clipped(first, rows, -middle, step_v, -reach, reach)
@@ -122,8 +117,9 @@ def tabulate(
     grids: HostArray,
     extents: HostArray,
 ) -> None:
+    """Write each box's matrix, its grid, and the extent of the pixels that it reads."""
     for k in range(first, stop):
-        matrix, grid = _frame(rule, boxes, get(box, k), scale, sizes)
+        matrix, grid = _warp_of(rule, boxes, get(box, k), scale, sizes)
         each_v, each_u, top, bottom, columns, is_huge = grid
         for n in range(8):
             assign(matrices, 9 * k + n, matrix[n])
@@ -136,15 +132,13 @@ def tabulate(
         assign(extents, at + READS, reads)
         assign(extents, at + LONGEST, each_v * each_u)
         for is_x in range(2):
-            along, side, low, high = 9 * k + 3 - 3 * is_x, sizes[is_x], np.inf, -np.inf
+            side, low, high = sizes[is_x], np.inf, -np.inf
             for corner in range(4):
                 u, v = (columns - 1) * (corner & 1), bottom - 1 if corner & 2 else top
-                depth = matrix[6] * u + matrix[7] * v + 1
-                position = get(matrices, along) * u + get(matrices, along + 1) * v
-                position = (position + get(matrices, along + 2)) / depth
-                is_sound = depth > LEAST_DEPTH
-                low = min(low, position) if is_sound else -np.inf
-                high = max(high, position) if is_sound else np.inf
+                x, y, depth = _project(matrix, u, v)
+                position, is_in_front = x if is_x else y, depth > LEAST_DEPTH
+                low = min(low, position) if is_in_front else -np.inf
+                high = max(high, position) if is_in_front else np.inf
             low, high = max(min(low - 1e-3, side - 2), 0), min(max(high + 1e-3, 0) + 2, side)
             assign(extents, at + is_x * LEFT, low if reads else 0)
             assign(extents, at + is_x * LEFT + 1, high if reads else 0)

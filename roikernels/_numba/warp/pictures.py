@@ -10,8 +10,7 @@ from roikernels._core.geometry import Size
 from roikernels._core.layout import as_given
 from roikernels._core.types import LONG_SUM, sum_type
 from roikernels._numba.boxes.slabs import Summary
-from roikernels._numba.crop.plans import plan_sampling
-from roikernels._numba.crop.sampling import Bins, sample_warped
+from roikernels._numba.crop.sampling import Bins, plan_sampling, sample_warped
 from roikernels._numba.grids import Grids
 from roikernels._numba.simd.memory import flat, memory_of
 from roikernels._numba.threads import run_shared

@@ -1,12 +1,17 @@
-"""The operators on rotated boxes and quads. `x` is (N, C, H, W) and the crops (K, C, PH, PW)."""
+"""This module composes the operators on rotated boxes and quads from PyTorch's own.
 
+`x` is (N, C, H, W), and the crops are (K, C, PH, PW).
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from roikernels._geometry import quads
 from roikernels._geometry.warps import Perspective, Rotated
-from roikernels.torch._export.axes import Samples, locate, numbers, round_half_away
+from roikernels.torch._export.axes import Samples, locate, numbers
 from roikernels.torch._export.upright import Regions, interpolate, pixel_table
 from roikernels.torch._ops.library import is_jit_tracing
 
@@ -17,7 +22,7 @@ def _sample(x: Tensor, image: Tensor, down: Samples, across: Samples) -> Tensor:
 
 
 def _adaptive_bound(samples: Tensor) -> int:
-    """Reading the most samples that any box has waits for the device, and no graph can."""
+    """Return the most samples that any box has. This waits for the device, which no graph can."""
     if is_jit_tracing() or torch.compiler.is_compiling():
         raise NotImplementedError(
             "roi_align_rotated cannot be put in a graph of standard operators with adaptive "
@@ -27,7 +32,7 @@ def _adaptive_bound(samples: Tensor) -> int:
 
 
 def rotated(geometry: Rotated, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    """The axes of the samples are (K, PH, rows, PW, columns)."""
+    """Compose `roi_align_rotated`. The axes of the samples are (K, PH, rows, PW, columns)."""
     x, boxes, scale = maps[0], regions.boxes.detach()[:, :, None, None], geometry.scales[0]
     local, weights = [], []
     for axis, bins in enumerate(geometry.size):
@@ -55,47 +60,41 @@ def rotated(geometry: Rotated, maps: list[Tensor], regions: Regions) -> list[Ten
     ]
 
 
-def _cross(a: Tensor, b: Tensor) -> Tensor:
-    return a[..., :1] * b[..., 1:] - a[..., 1:] * b[..., :1]
+class TensorMath:
+    """This gives the formulas of `_geometry` NumPy's functions for tensors, as ONNX has them."""
+
+    sqrt, floor, ceil = torch.sqrt, torch.floor, torch.ceil
+
+    @staticmethod
+    def fmin(values: Tensor, bound: Any) -> Tensor:
+        return torch.where(values < bound, values, bound)
+
+    @staticmethod
+    def fmax(values: Tensor, bound: Any) -> Tensor:
+        return torch.where(values > bound, values, bound)
 
 
-def is_convex(corners: Tensor) -> Tensor:
-    """(K, 1), from (K, 4, 2)."""
-    sides = corners[:, [1, 2, 3, 0]] - corners
-    return _cross(sides, sides[:, [1, 2, 3, 0]]).sign().sum(1).abs() == 4
-
-
-def from_unit_square(corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The columns of the maps (a u + b v + origin) / (g u + h v + 1)."""
-    origin, right, far, bottom = corners.unbind(1)
-    skew, area = (origin - right) + (far - bottom), _cross(right - far, bottom - far)
-    g, h = _cross(skew, bottom - far) / area, _cross(right - far, skew) / area
-    along_u = torch.cat([right - origin + g * right, g], 1)
-    along_v = torch.cat([bottom - origin + h * bottom, h], 1)
-    return along_u, along_v, torch.cat([origin, torch.ones_like(g)], 1)
+def as_matrices(matrix: Sequence[Tensor], is_valid: Tensor) -> Tensor:
+    """Stack eight vectors into (K, 3, 3) matrices, which are 0 where they are not valid."""
+    stacked = torch.stack([*matrix, torch.ones_like(matrix[0])], 1)
+    return torch.where(is_valid[:, None], stacked, 0.0).reshape(-1, 3, 3)
 
 
 def perspective(geometry: Perspective, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    """The crops, their masks, their matrices and their used widths."""
+    """Return the crops, their masks, their matrices and their used widths."""
     x, (height, width) = maps[0], geometry.size
-    corners = (regions.boxes.detach() * geometry.scales[0]).reshape(-1, 4, 2)
-    sides = corners[:, [1, 2, 3, 0]] - corners
-    is_sound = is_convex(corners)
-    used: Any = torch.full_like(corners[:, 0, :1], width)
+    corners = (regions.boxes.detach() * geometry.scales[0]).unbind(1)
+    steps, is_valid = torch.full_like(corners[0], width - 1), quads.is_convex(corners)
     if geometry.keep_aspect:
-        top, right, bottom, left = (sides * sides).sum(2, keepdim=True).sqrt().unbind(1)
-        columns = round_half_away(((top + bottom) / 2) * (height - 1) / ((left + right) / 2)) + 1
-        used = torch.where(columns < width, columns, used).clamp(min=2)
+        steps = quads.steps_across(TensorMath, corners, height - 1, steps)
+    matrix = as_matrices(quads.homography(corners, steps, height - 1), is_valid)
+    used = torch.where(is_valid, steps + 1, 0.0)
 
-    along_u, along_v, origin = from_unit_square(corners)
-    matrix = torch.stack([along_u / (used - 1), along_v / (height - 1), origin], 2)
-    matrix, used = torch.where(is_sound[..., None], matrix, 0.0), torch.where(is_sound, used, 0.0)
-
-    u, v, terms = numbers(width, x), numbers(height, x)[:, None], matrix[..., None, None]
-    point = terms[:, :, 0] * u + terms[:, :, 1] * v + terms[:, :, 2]
+    u, v = numbers(width, x), numbers(height, x)[:, None]
+    points = quads.project(matrix.flatten(1)[:, :8, None, None].unbind(1), u, v)
     lasts = numbers(x.shape[2], x)[-1], numbers(x.shape[3], x)[-1]
-    margin = 0.5 + 2.0**-20 * (torch.maximum(*lasts) + 1)
-    down, across = (locate(point[:, 1 - n] / point[:, 2], lasts[n], margin) for n in (0, 1))
-    mask = down.kept & across.kept & (u < used[..., None])
+    margin = quads.edge_margin(torch.maximum(*lasts) + 1)
+    down, across = (locate(points[1 - n], lasts[n], margin) for n in (0, 1))
+    mask = down.kept & across.kept & (u < used[:, None, None])
     crops = _sample(x, regions.image, down._replace(kept=mask), across).permute(0, 3, 1, 2)
-    return [crops, mask[:, None], matrix, used[:, 0].long()]
+    return [crops, mask[:, None], matrix, used.long()]

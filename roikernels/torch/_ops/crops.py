@@ -63,8 +63,8 @@ def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
         # An empty set may have either shape.
         parts.sort(key=lambda part: -example_size(part.shape[0]))
         rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
-        given = kind, rows, int(image.shape[3]), [int(n) for n in size], *others
-    return composed.crop(pictures.describe_crop(*given), image, named)
+        depth, size = int(image.shape[3]), [int(n) for n in size]
+    return composed.crop(pictures.describe_crop(kind, rows, depth, size, *others), image, named)
 
 
 def _save(ctx: Any, inputs: Any, outputs: Sequence[Tensor]) -> None:
