@@ -1,12 +1,16 @@
-"""Wrote the files in stored/, with release 0.1.0 of the package and PyTorch 2.11 on the path.
+"""Wrote the files in stored/, each folder with that release of the package on the path.
 
-test_stored.py reads them, and they must never be written again with a later release.
+test_stored.py reads them, and they must never be written again. Pickles name this module, so call
+`main` after importing it.
 """
 
+import io
+import zipfile
 from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import roikernels
 import roikernels.torch as rkt
@@ -61,10 +65,78 @@ class EveryOperator(torch.nn.Module):
         )
 
 
+class EveryOperatorOf020(EveryOperator):
+    """Adds what release 0.2.0 added, and results that are named tuples."""
+
+    def forward(self, x, rois, offsets):
+        fixed, picture = rois.detach(), x.detach().movedim(1, -1)
+        boxes, rotated, scores = fixed[:, 1:], turned(fixed)[:, 1:], fixed[:, 2]
+        value, shapes = x.flatten(2).mT.unflatten(2, (2, 2)), [(4, 6), (2, 3)]
+        locations = offsets.view(2, 1, 2, 3, 2) / 3 + 0.5
+        points = locations, locations[..., 0] ** 2
+        inside = boxes / 5 + 1.5
+        colours = {"channels": [2, 0], "mean": (1, 2), "std": 4, "channels_first": False}
+        return (
+            *super().forward(x, rois, offsets),
+            rkt.deformable_psroi_pool(x, fixed, offsets, 2, group_size=1, convention="mmcv"),
+            rkt.avg_pool(x, 3, divisor_override=2),
+            rkt.deformable_attention(value, shapes, *points, points_per_level=[1, 2]),
+            rkt.box_iou(boxes, boxes.roll(1, 0), paired=True, over="first"),
+            rkt.box_iou_rotated(rotated, rotated, clockwise=True),
+            rkt.nms(boxes, scores, 0.1, groups=fixed[:, 0]),
+            rkt.nms_rotated(rotated, scores, 0.05, size=4),
+            rkt.crop(picture, (2, 3), boxes=inside, image_index=[1, 0, 0], **colours),
+            rkt.roi_perspective_transform(x, cornered(fixed), (2, 3)),
+        )
+
+
+class DropIns(torch.nn.Module):
+    """Calls everything that `torch.jit.script` can compile."""
+
+    def __init__(self):
+        super().__init__()
+        self.align = vision.RoIAlign((2, 3), 0.5, 2, True)
+        self.pyramid = vision.MultiScaleRoIAlign(["a", "b"], 2, 2, canonical_scale=48)
+
+    def forward(self, x, rois, offsets):
+        boxes, maps = rois[:, 1:], {"a": x, "b": x[:, :, ::2, ::2]}
+        rotated = torch.cat([boxes, 10 * boxes[:, :1]], 1).detach()
+        return (
+            self.align(x, rois),
+            self.pyramid(maps, [boxes], [(10, 12)]),
+            vision.roi_pool(x, [boxes[:1], boxes[1:]], 2, 0.5),
+            vision.ps_roi_align(x, rois, 2, 0.5, 3),
+            vision.ps_roi_pool(x, rois, 2, 0.5),
+            vision.nms(boxes, rois[:, 2], 0.1),
+            vision.batched_nms(boxes, rois[:, 2], rois[:, 0], 0.1),
+            vision.box_iou(boxes, offsets.view(6, 4) + 3, "cxcywh"),
+            vision.box_iou(rotated, rotated, "cxcywhr"),
+        )
+
+
+def multi_scale_deformable_attention_v2(
+    value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list, method=""
+):
+    raise AssertionError("the layer was not swapped")
+
+
+class Attention(torch.nn.Module):
+    """Reaches the attention through an attribute and through its module, as `transformers` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.core = multi_scale_deformable_attention_v2
+
+    def forward(self, x, rois, offsets):
+        locations = offsets.view(2, 1, 2, 3, 2) / 3 + 0.5
+        given = x.view(2, 30, 2, 2), [(5, 6)], locations, rois[:, 1].expand(2, 1, 2, 3), [3]
+        return self.core(*given), multi_scale_deformable_attention_v2(*given)
+
+
 def trained(model):
     """The results, and the gradients of their squares."""
     given = inputs()
-    results = model(*given)
+    results = tree_leaves(model(*given))
     loss = sum(result.square().sum() for result in results if result.requires_grad)
     return [result.detach() for result in results], torch.autograd.grad(loss, given)
 
@@ -118,14 +190,29 @@ class Calls(TorchDispatchMode):
         return results
 
 
+MODELS = {"0.1.0": EveryOperator, "0.2.0": EveryOperatorOf020}
+
+
+def save_script(program, path):
+    """Save a TorchScript program without its debugging files, which hold the sources' paths."""
+    torch.jit.save(program, whole := io.BytesIO())
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
+        for entry in source.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                target.writestr(entry, source.read(entry))
+
+
+@roikernels.cpu_backend("numpy")
 def main():
-    assert not hasattr(torch.ops.roikernels, "roi_align_forward"), "this is a later release"
-    program = torch.export.export(EveryOperator(), tuple(t.detach() for t in inputs()))
+    folder, model = STORED / roikernels.__version__, MODELS[roikernels.__version__]()
+    folder.mkdir()
+    example = tuple(t.detach() for t in inputs())
+    program = torch.export.export(model, example)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(program, STORED / "program.pt2")
+    torch.export.save(program, folder / "program.pt2")
     with Calls() as calls:
-        expected = {"program": trained(EveryOperator())}
+        expected = {"program": trained(model)}
     expected["calls"] = [(op.name().split("::")[1], *rest) for op, *rest in calls.found]
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("roikernels::")]
     schemas = [torch._C._get_schema(*name.partition(".")[::2]) for name in sorted(names)]
@@ -135,11 +222,15 @@ def main():
     every = torch.nn.ModuleDict(modules())
     torch.nn.init.normal_(every["deformable"].predictor[-1].weight)
     expected["modules"] = pooled_by(every)
-    torch.save(every, STORED / "modules.pt")
-    torch.save(every.state_dict(), STORED / "state.pt")
-    torch.save(expected, STORED / "expected.pt")
+    torch.save(every, folder / "modules.pt")
+    torch.save(every.state_dict(), folder / "state.pt")
 
+    if roikernels.__version__ != "0.1.0":
+        from roikernels.torch.transformers import swap_attention
 
-if __name__ == "__main__":
-    with roikernels.cpu_backend("numpy"):
-        main()
+        save_script(torch.jit.script(DropIns()), folder / "scripted.pt")
+        save_script(torch.jit.trace(model, example, check_trace=False), folder / "traced.pt")
+        swap_attention(layer := Attention())
+        torch.save(layer, folder / "swapped.pt")
+        expected |= {"scripted": trained(DropIns()), "swapped": trained(layer)}
+    torch.save(expected, folder / "expected.pt")

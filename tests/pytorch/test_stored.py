@@ -1,4 +1,6 @@
-"""What release 0.1.0 saved still loads, and gives what it gave. See store_release.py."""
+"""What each release saved still loads, and gives what it gave. See store_release.py."""
+
+from functools import cache
 
 import pytest
 import torch
@@ -6,55 +8,72 @@ from torch.testing import assert_close
 
 import roikernels.torch as rkt
 from roikernels.torch import vision
-from tests.pytorch.store_release import STORED, EveryOperator, modules, pooled_by, trained
+from tests.pytorch.store_release import MODELS, STORED, modules, pooled_by, trained
+
+every_release = pytest.mark.parametrize("release", MODELS)
 
 
-@pytest.fixture(scope="module")
-def expected():
-    return torch.load(STORED / "expected.pt")
+@cache
+def expected(release):
+    return torch.load(STORED / release / "expected.pt")
 
 
-@pytest.fixture(scope="module")
-def program():
-    return torch.export.load(STORED / "program.pt2")
+def program(release):
+    return torch.export.load(STORED / release / "program.pt2").module()
 
 
-def test_an_exported_program_runs_and_trains(program, expected):
-    assert_close(trained(program.module()), expected["program"])
-    assert_close(trained(EveryOperator()), expected["program"])
+@every_release
+def test_an_exported_program_runs_and_trains(release):
+    assert_close(trained(program(release)), expected(release)["program"])
+    assert_close(trained(MODELS[release]()), expected(release)["program"])
 
 
 @pytest.mark.slow
-def test_an_exported_program_compiles(program, expected):
-    compiled = torch.compile(program.module(), fullgraph=True, backend="aot_eager")
-    assert_close(trained(compiled), expected["program"])
+@every_release
+def test_an_exported_program_compiles(release):
+    compiled = torch.compile(program(release), fullgraph=True, backend="aot_eager")
+    assert_close(trained(compiled), expected(release)["program"])
 
 
-def test_every_op_has_its_schema(expected):
-    assert len(expected["schemas"]) == 30
-    for schema in expected["schemas"]:
-        name = schema.split("(")[0].removeprefix("roikernels::")
-        assert str(getattr(torch.ops.roikernels, name).default._schema) == schema
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("file", "key"), [("scripted.pt", "scripted"), ("traced.pt", "program")])
+def test_torchscript_runs_and_trains(file, key):
+    assert_close(trained(torch.jit.load(STORED / "0.2.0" / file)), expected("0.2.0")[key])
 
 
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 30), ("0.2.0", 99)])
+def test_every_op_has_its_schema(release, count):
+    assert len(expected(release)["schemas"]) == count
+    for schema in expected(release)["schemas"]:
+        name, _, overload = schema.split("(")[0].removeprefix("roikernels::").partition(".")
+        op = getattr(getattr(torch.ops.roikernels, name), overload or "default")
+        assert str(op._schema) == schema
+
+
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 30), ("0.2.0", 35)])
 @torch.no_grad()
-def test_every_op_of_every_direction_gives_its_results(expected):
-    assert len({name for name, _, _ in expected["calls"]}) == 30
-    for name, arguments, results in expected["calls"]:
+def test_every_op_of_every_direction_gives_its_results(release, count):
+    assert len({name for name, _, _ in expected(release)["calls"]}) == count
+    for name, arguments, results in expected(release)["calls"]:
         assert_close(getattr(torch.ops.roikernels, name).default(*arguments), results)
 
 
-def test_pickled_modules(expected):
-    loaded = torch.load(STORED / "modules.pt", weights_only=False)
-    assert_close(pooled_by(loaded), expected["modules"])
+@every_release
+def test_pickled_modules(release):
+    loaded = torch.load(STORED / release / "modules.pt", weights_only=False)
+    assert_close(pooled_by(loaded), expected(release)["modules"])
     assert repr(loaded) == repr(torch.nn.ModuleDict(modules()))
-    assert {type(module).__module__ for module in loaded.values()} == {
-        rkt.__name__,
-        vision.__name__,
-    }
+    paths = {type(module).__module__ for module in loaded.values()}
+    assert paths == {rkt.__name__, vision.__name__}
 
 
-def test_a_state_dict(expected):
+def test_a_pickled_layer_stays_swapped():
+    layer = torch.load(STORED / "0.2.0" / "swapped.pt", weights_only=False)
+    assert_close(trained(layer), expected("0.2.0")["swapped"])
+
+
+@every_release
+def test_a_state_dict(release):
     fresh = torch.nn.ModuleDict(modules())
-    fresh.load_state_dict(torch.load(STORED / "state.pt"))
-    assert_close(pooled_by(fresh), expected["modules"])
+    fresh.load_state_dict(torch.load(STORED / release / "state.pt"))
+    assert_close(pooled_by(fresh), expected(release)["modules"])
