@@ -67,6 +67,15 @@ def test_eager_in_every_way(kind, size):
     assert_close(iou, want[1])
 
 
+def test_clockwise_negates_the_angles():
+    boxes, scores, _ = candidates(40, ROTATED)
+    mirrored = boxes * torch.tensor([1, 1, 1, 1, -1])
+    want = rkt.box_iou_rotated(mirrored, mirrored)
+    assert_close(rkt.box_iou_rotated(boxes, boxes, clockwise=True), want)
+    want = rkt.nms_rotated(mirrored, scores, 0.3)
+    assert_close(rkt.nms_rotated(boxes, scores, 0.3, clockwise=True), want)
+
+
 def test_a_device_without_kernels_suppresses_on_the_host():
     given = candidates(40)
     assert_close(

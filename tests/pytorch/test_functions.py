@@ -8,6 +8,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import roikernels
 import roikernels.torch as rkt
@@ -44,6 +46,23 @@ def test_the_package_imports_neither_torch_nor_torchvision_unasked():
         "assert not {'torchvision', 'torch._dynamo', 'ml_dtypes', 'cupy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_the_import_needs_none_of_the_private_names():
+    code = (
+        "import torch, torch._subclasses.functional_tensor as functional\n"
+        "del functional.FunctionalTensorMode, torch.utils._pytree._register_namedtuple\n"
+        "del torch._C._are_functorch_transforms_active, torch._C._AutoDispatchBelowAutograd\n"
+        "import roikernels.torch.mmcv"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("device", "overload"), [("cpu", "uploading"), ("meta", "default")])
+def test_a_graph_marks_the_calls_that_upload_their_boxes(device, overload):
+    trace = make_fx(dispatch_functionalize(lambda x, boxes: rkt.roi_align(x, boxes, 2)))
+    assert f"roi_align_forward.{overload}" in trace(X.to("meta"), ROIS.to(device)).code
 
 
 @for_cases()

@@ -59,6 +59,12 @@ def test_jit_grad_and_vmap(name):
     check_results(jax.tree.map(lambda a: a[1], jax.vmap(function)(both)), top_level(others))
 
 
+def test_every_option_reaches_the_backward():
+    call = example("roi_align_rotated", sampling_ratio=1, aligned=False, clockwise=True)
+    grad_output = call.upstream()
+    call.check_gradients(gradients(call, grad_output), call.expected_gradients(grad_output))
+
+
 @for_each(OPERATORS)
 def test_signatures(name):
     twin = list(inspect.signature(getattr(roikernels, name)).parameters.values())
