@@ -1,1 +1,6 @@
-"""This folder turns boxes into taps, matrices and ranges, with one file for each geometry."""
+"""Each operator's geometry turns boxes into taps, matrices or ranges.
+
+A formula that takes `xp` serves NumPy's arrays, Numba's scalars and PyTorch's tensors alike, and
+`xp` holds the functions for those. Numba also passes the boxes' type as `real`, since a bare
+constant would make it compute in float64.
+"""

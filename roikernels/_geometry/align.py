@@ -1,29 +1,23 @@
-"""RoIAlign's samples, merged into taps so that a bin reads each pixel once."""
+"""RoIAlign places samples in each bin, and merges them into taps that read each pixel once."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import Reach, Size
 from roikernels._geometry import ragged
-from roikernels._geometry.taps import (
-    AxisRule,
-    TapRequest,
-    Taps,
-    UprightGeometry,
-    edges_by_bin,
-)
+from roikernels._geometry.taps import Axis, AxisRule, TapRequest, Taps, UprightGeometry
 
 # In float32 a position near 2**24 is off by up to 4 pixels, which is 8 adaptive samples.
 CLIP_MARGIN = 12
-_SAMPLES_AT_ONCE = 2**17  # each takes about 150 bytes
+_SAMPLES_AT_ONCE = 2**17  # Each takes about 150 bytes.
 
 
 @dataclass(frozen=True, slots=True)
 class Align(UprightGeometry):
-    """The mean of bilinear samples on a grid in each bin."""
+    """A bin is the mean of bilinear samples on a grid."""
 
     samples: int  # per bin and axis; 0 is adaptive
     aligned: bool
@@ -52,58 +46,71 @@ class Align(UprightGeometry):
         return self.samples
 
     def taps(self, request: TapRequest) -> Taps:
-        return _align_taps(self, request)
+        bins = request.bins
+        origin, width, is_held = sampled_bin(np, self.aligned, request.axis(), bins.number)
+        samples = np.full_like(width, self.samples) if self.samples else np.fmax(np.ceil(width), 0)
+        first, stop = np.zeros_like(samples), samples
+        if not self.samples and samples.max() > CLIP_MARGIN:
+            step = np.where(samples > 1, width / samples.astype(np.float64), 1)
+            first, stop = samples_near_map(origin, step, samples, bins.side)
+        first, stop = first.astype(np.int64), stop.astype(np.int64)
+        first, count = ragged.part_of(first, stop - first, request.part)
+        column = np.arange(count.size) % len(bins.axis)
+        fields = [a.ravel() for a in (origin, width, samples, first, count, is_held, column)]
+        parts = [
+            _merged_samples(_SampledBins(*[a[run] for a in fields]), request)
+            for run in ragged.batches(count.ravel(), _SAMPLES_AT_ONCE)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        starts, *arrays = zip(*parts, strict=True)
+        joined = [np.concatenate(a, axis=-1) for a in arrays if a[0] is not None]
+        return Taps(ragged.row_starts(np.concatenate([np.diff(a) for a in starts])), *joined)
+
+
+def choose_levels(xp: Any, boxes: Any, scales: Any, least_side: float) -> Any:
+    """Return the coarsest map on which each box has that side. The scales never rise."""
+    side = xp.sqrt((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))  # NaN passes no test.
+    return (scales[1:, None] * side >= least_side).sum(0)
+
+
+def sampled_bin(xp: Any, aligned: bool, axis: Axis, number: Any, real: Any = float) -> Any:
+    """Return the origin and width of bin `number`, and whether the box is held at one pixel."""
+    shift = real(0.5 if aligned else 0.0)
+    start = axis.low * axis.scale - shift
+    size = (axis.high * axis.scale - shift) - start
+    width = xp.divide(size if aligned else xp.fmax(size, real(1)), axis.bins)
+    return start + number * width, width, size < (-np.inf if aligned else 1.0)
+
+
+def samples_near_map(origin: Any, step: Any, samples: Any, side: Any) -> tuple[Any, Any]:
+    """Return the range of a bin's samples that covers the map, so that a huge box costs no more."""
+    first = np.floor((-1 - origin) / step) - CLIP_MARGIN
+    stop = np.ceil((side - origin) / step) + CLIP_MARGIN
+    return np.fmin(np.fmax(first, 0.0), samples), np.fmin(np.fmax(stop, 0.0), samples)
 
 
 class _SampledBins(NamedTuple):
-    """One entry for each bin of each box."""
+    """Each array has an entry for each bin of each box."""
 
     origin: HostArray
     width: HostArray
     samples: HostArray
-    first: HostArray  # of the samples that can be on the map
-    taken: HostArray  # how many those are
-    is_held: HostArray  # at the least size, so that its samples follow the low edge alone
-    column: HostArray  # in the table of bins
-
-
-def _align_taps(geometry: Align, request: TapRequest) -> Taps:
-    boxes, scale, bins, _, part = request
-    low, high = edges_by_bin(boxes * scale - (0.5 if geometry.aligned else 0), bins)
-    size = high - low
-    is_held = np.zeros(size.shape, bool) if geometry.aligned else size < 1
-    size[is_held] = 1
-    width = size / bins.total
-    origin = low + bins.number * width
-
-    if geometry.samples:
-        samples = np.full_like(width, geometry.samples)
-        first, count = np.zeros(width.shape, np.int64), samples.astype(np.int64)
-    else:
-        samples = np.maximum(np.ceil(width), 0)
-        first, count = _samples_near_map(origin, width, samples, bins.side)
-    first, count = ragged.part_of(first, count, part)
-    column = np.arange(count.size) % len(bins.axis)
-    fields = [a.ravel() for a in (origin, width, samples, first, count, is_held, column)]
-    parts = [
-        _merged_samples(_SampledBins(*[a[run] for a in fields]), request)
-        for run in ragged.batches(count.ravel(), _SAMPLES_AT_ONCE)
-    ]
-    if len(parts) == 1:
-        return parts[0]
-    starts, *arrays = zip(*parts, strict=True)
-    joined = [np.concatenate(a, axis=-1) for a in arrays if a[0] is not None]
-    return Taps(ragged.row_starts(np.concatenate([np.diff(a) for a in starts])), *joined)
+    first: HostArray  # This is the first sample that can be on the map,
+    taken: HostArray  # and this many can.
+    is_held: HostArray  # The box is held at one pixel, so only its low edge moves the samples.
+    column: HostArray  # This is the bin's position in the BinTable.
 
 
 def _merged_samples(some: _SampledBins, request: TapRequest) -> Taps:
+    """Return the taps of some bins, in which the samples that share a pixel are added up."""
     _, scale, bins, with_derivatives, _ = request
     origin, width, samples, first, count, is_held, column = some
     real, owner = origin.dtype, np.arange(count.size).repeat(count)
     centre = ragged.ranges(first, count, ragged.row_starts(count)).astype(real) + 0.5
     width, samples = width.take(owner), samples.take(owner)
     if some.width.min() < 0:
-        centre = np.where(width < 0, samples - centre, centre)  # so that positions rise
+        centre = np.where(width < 0, samples - centre, centre)  # Positions must rise.
     position = origin.take(owner) + centre * width / samples
     side = bins.side.take(column).take(owner)
     kept = (position >= -1) & (position <= side)
@@ -122,28 +129,15 @@ def _merged_samples(some: _SampledBins, request: TapRequest) -> Taps:
 
     rate = np.where((position >= 0) & (position < side - 1), share.astype(np.float64), 0) * scale
     column = column.take(owner)
-    along = (bins.number.take(column) + centre / samples.astype(np.float64)) / bins.total.take(
-        column
-    )
+    along = bins.number.take(column) + centre / samples.astype(np.float64)
+    along /= bins.total.take(column)
     along[is_held.take(owner)] = 0
     derivatives = [merge.sum(-part, part) for part in (rate * (1 - along), rate * along)]
     return Taps(merge.start, merge.pixel, weight, np.array(derivatives, real))
 
 
-def _samples_near_map(
-    origin: HostArray, width: HostArray, samples: HostArray, side: HostArray
-) -> tuple[HostArray, HostArray]:
-    """The first sample and the count that cover the map, so that a huge box costs no more."""
-    if samples.max() <= CLIP_MARGIN:
-        return np.zeros(samples.shape, np.int64), samples.astype(np.int64)
-    step = np.where(samples > 1, width / samples.astype(np.float64), 1)
-    first = np.clip(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0, samples).astype(np.int64)
-    stop = np.clip(np.ceil((side - origin) / step) + CLIP_MARGIN, 0, samples).astype(np.int64)
-    return first, stop - first
-
-
 class _Merge:
-    """Gives each sample a slot for the pixel below it; the pixel above has the next slot."""
+    """Each sample gets a slot for the pixel below it, and the next slot for the pixel above."""
 
     def __init__(self, owner: HostArray, below: HostArray, has_above: HostArray, bins: int) -> None:
         # Pixels rise within a bin, so a sample adds only those past its predecessor's last.

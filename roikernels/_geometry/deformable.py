@@ -1,18 +1,12 @@
-"""The part of deformable pooling's geometry that does not depend on the offsets.
+"""Deformable pooling moves each bin by a learned offset, and averages samples in it.
 
-Samples are never reused and their table would outweigh the input, so engines place them. Sample
-`t` of the `count` in bin `i` lies at
-
-    ((i * bin + start) + (offset * offset_scale) * size) + t * (bin / count)
-
-and in an aligned geometry at
-
-    ((start + (offset_scale * size) * offset) + i * bin) + (t + 0.5) * bin / count
+A table of the samples would outweigh the input, so the engines place them. Sample `t` of `count`
+lies `t * (width / count)` past its bin's origin, or if aligned `(t + 0.5) * width / count` past.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,22 +14,22 @@ from roikernels._core.device import HostArray
 from roikernels._core.geometry import Reach, Size
 from roikernels._geometry.align import CLIP_MARGIN
 from roikernels._geometry.taps import AxisRule, UprightGeometry
-from roikernels._geometry.whole_pixels import inclusive_corners, inclusive_reach
+from roikernels._geometry.whole_pixels import inclusive_edges, inclusive_reach
 
-# Adaptive samples per axis in one run. More would need long sums, and tables as large as the map.
+# A run has this many adaptive samples per axis. More would need long sums and map-sized tables.
 RUN = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Deformable(UprightGeometry):
-    """The mean of those bilinear samples that are on the map, in bins that learned offsets move."""
+    """A moved bin is the mean of those of its bilinear samples that are on the map."""
 
     groups: Size
     samples: int  # per bin and axis; 0 is adaptive
     offset_scale: float
 
     aligned: ClassVar[bool] = False
-    margin: ClassVar[float] = 0.5  # a sample further than this from the outer pixels is dropped
+    margin: ClassVar[float] = 0.5  # A sample further than this from the outer pixels is dropped.
     cuda_axis = "DeformedAxis"
     groups_option = "group_size"
 
@@ -56,10 +50,10 @@ class Deformable(UprightGeometry):
     def axis_rule(self) -> AxisRule:
         return AxisRule(self.samples, self.aligned, self.offset_scale)
 
-    def extents(self, boxes: HostArray) -> tuple[HostArray, HostArray]:
-        """Each box's start and size on the map, as x then y."""
-        corners = inclusive_corners(boxes, self.scales[0]) - 0.5
-        return corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2], 0.1)
+    def extents(self, xp: Any, low: Any, high: Any) -> tuple[Any, Any]:
+        """Return a box's start and size on the map, given its edges."""
+        start, end = (edge - 0.5 for edge in inclusive_edges(xp, low, high, self.scales[0]))
+        return start, xp.fmax(end - start, 0.1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,29 +67,37 @@ class AlignedDeformable(Deformable):
     def reach(self) -> Reach:
         return Reach(1.5, 0.5, 0, abs(self.offset_scale))
 
-    def extents(self, boxes: HostArray) -> tuple[HostArray, HostArray]:
-        corners = boxes * self.scales[0] - 0.5
-        return corners[:, :2], corners[:, 2:] - corners[:, :2]
+    def extents(self, xp: Any, low: Any, high: Any) -> tuple[Any, Any]:
+        start = low * self.scales[0] - 0.5
+        return start, (high * self.scales[0] - 0.5) - start
+
+
+def moved_origin(aligned: bool, extent: Any, number: Any, offset: Any, offset_scale: Any) -> Any:
+    """Return where bin `number` starts. `extent` is the box's start and size, and a bin's width."""
+    start, size, width = extent
+    if aligned:
+        return (start + (size * offset_scale) * offset) + number * width
+    return (number * width + start) + (offset * offset_scale) * size
 
 
 class Frames(NamedTuple):
-    """Dense (K, 2), as x then y, but for the last two, which are (PH, PW)."""
+    """These lay out the unmoved bins. All are dense (K, 2), as x then y, but the last two."""
 
     start: HostArray
     size: HostArray
     bin: HostArray
     step: HostArray
-    samples: HostArray  # of a bin
-    taken: HostArray  # of those, one after another. Any past the last are dropped
-    skipped: HostArray  # before them, in a run
-    # The taps of a bin: this many pixels in a row, or two per sample if it is twice those taken.
+    samples: HostArray  # A bin has this many along the axis.
+    taken: HostArray  # This many are read here, and any past the bin's last are dropped.
+    skipped: HostArray  # A run leaves out this many before them.
+    # A bin reads this many pixels in a row, or two for each sample if this is twice those taken.
     taps: HostArray
-    group: HostArray  # the bin's channel within those of one output channel
-    part: HostArray  # the bin's index in a plane of offsets
+    group: HostArray  # (PH, PW): the bin's channel among those of one output channel
+    part: HostArray  # (PH, PW): the bin's index in a plane of offsets
 
 
 class MovedBins(NamedTuple):
-    """All that places the samples of some boxes, or of some runs of one box."""
+    """This holds all that places the samples of some boxes, or of some runs of one box."""
 
     geometry: Deformable
     frames: Frames
@@ -106,8 +108,8 @@ class MovedBins(NamedTuple):
 
 
 def frames_of(geometry: Deformable, boxes: HostArray, sides: Size, parts: Size) -> Frames:
-    """A box with over RUN adaptive samples gets none here. They are in its `runs_of`."""
-    start, size = map(np.ascontiguousarray, geometry.extents(boxes))
+    """Lay out the bins. A box with over RUN adaptive samples gets none here: see `runs_of`."""
+    start, size = map(np.ascontiguousarray, geometry.extents(np, boxes[:, :2], boxes[:, 2:]))
     width = size / np.array(geometry.size[::-1], boxes.dtype)
     if geometry.samples:
         count = np.full_like(width, geometry.samples)
@@ -122,6 +124,7 @@ def frames_of(geometry: Deformable, boxes: HostArray, sides: Size, parts: Size) 
 
 
 def boxes_in_runs(bins: MovedBins) -> list[int]:
+    """Return the boxes that have too many adaptive samples for one run."""
     if bins.geometry.samples:
         return []
     width = bins.frames.bin
@@ -130,7 +133,7 @@ def boxes_in_runs(bins: MovedBins) -> list[int]:
 
 
 def runs_of(bins: MovedBins, box: int, sides: Size, most: int) -> Iterator[MovedBins]:
-    """The rectangles of samples whose sum is one box, `most` at a time."""
+    """Yield the rectangles of samples that add up to one box, `most` at a time."""
     width = bins.frames.bin[box]
     count = np.ceil(width)
     step = width / count
@@ -141,9 +144,7 @@ def runs_of(bins: MovedBins, box: int, sides: Size, most: int) -> Iterator[Moved
         skipped = np.stack(np.divmod(numbers, across)[::-1], axis=1) * RUN
         taken, own = np.minimum(near - skipped, RUN).astype(np.int64), np.full(len(numbers), box)
         frames = Frames(
-            bins.frames.start[own],
-            bins.frames.size[own],
-            bins.frames.bin[own],
+            *[field[own] for field in bins.frames[:3]],
             np.tile(step, (len(own), 1)),
             np.tile(count, (len(own), 1)),
             taken,
@@ -156,14 +157,16 @@ def runs_of(bins: MovedBins, box: int, sides: Size, most: int) -> Iterator[Moved
 
 
 def _taps(width: HostArray, step: HostArray, taken: HostArray, sides: Size) -> HostArray:
-    if max(sides) > 2**22:  # float32 could not count the pixels of a row
+    """Return a bound on the pixels that a bin's samples touch along each axis."""
+    if max(sides) > 2**22:  # float32 could not count the pixels of a row.
         return 2 * taken
-    slack = 2**-9 + (max(sides) + np.abs(width)) * 2**-21  # for rounded positions
+    slack = 2**-9 + (max(sides) + np.abs(width)) * 2**-21  # Positions are rounded.
     taps: HostArray = np.fmin(np.ceil(np.abs(step) * (taken - 1) + slack) + 2, 2 * taken)
     return taps.astype(np.int64)
 
 
 def _grid_indices(size: Size, grid: Size) -> HostArray:
+    """Return the flat index of the cell that each bin falls in, on a grid over the box."""
     row, column = (np.arange(n) * side // n for n, side in zip(size, grid, strict=True))
     index: HostArray = row[:, None] * grid[1] + column
     return index

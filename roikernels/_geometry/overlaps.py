@@ -1,4 +1,4 @@
-"""The overlap of two boxes, on arrays that broadcast. `xp` is NumPy or PyTorch.
+"""These formulas give the overlap of two boxes, on NumPy's or PyTorch's arrays that broadcast.
 
 A box is a *record* of arrays: x1, y1, x2, y2 if upright, and if rotated the centre, half the width
 and height, and the cosine and sine of the clockwise angle. The compiled back ends take these steps
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 Record = Sequence[Any]
-TINY = 2.0**-60  # stands in for a sine or cosine of 0, so that every edge has a finite slope
+TINY = 2.0**-60  # This replaces a sine or cosine of 0, so that every edge has a finite slope.
 
 
 def _clamp(xp: Any, value: Any, low: Any, high: Any) -> Any:
@@ -31,13 +31,13 @@ def upright_overlap(xp: Any, a: Record, b: Record, over_first: bool) -> Any:
 
 
 def rotated_overlap(xp: Any, a: Record, b: Record, over_first: bool) -> Any:
-    """In the frame of `a`, the area inside the outline of `b` once that is clamped to `a`."""
+    """Work in the frame of `a`, where the outline of `b`, clamped to `a`, encloses their share."""
     (ax, ay, aw, ah, a_cos, a_sin), (bx, by, bw, bh, b_cos, b_sin) = a, b
     dx, dy = bx - ax, by - ay
     x, y = dx * a_cos + dy * a_sin, dy * a_cos - dx * a_sin
     cos, sin = b_cos * a_cos + b_sin * a_sin, b_sin * a_cos - b_cos * a_sin
-    cos = xp.where(sin == 0, 1.0, cos)  # so that equal boxes give exactly 1
-    ux, uy, vx, vy = bw * cos, bw * sin, -(bh * sin), bh * cos  # to the middles of two sides
+    cos = xp.where(sin == 0, 1.0, cos)  # Equal boxes must give exactly 1.
+    ux, uy, vx, vy = bw * cos, bw * sin, -(bh * sin), bh * cos  # These reach two sides' middles.
 
     # Boxes that one of their four axes separates get exactly 0, whatever the sum rounds to.
     meet = (abs(x) < aw + (abs(ux) + abs(vx))) & (abs(y) < ah + (abs(uy) + abs(vy)))
@@ -45,9 +45,9 @@ def rotated_overlap(xp: Any, a: Record, b: Record, over_first: bool) -> Any:
     meet = meet & (abs(y * cos - x * sin) < bh + (abs(aw * sin) + abs(ah * cos)))
 
     cos, sin = xp.where(abs(cos) < TINY, TINY, cos), xp.where(abs(sin) < TINY, TINY, sin)
-    run, rise = cos / sin, sin / cos  # dx / dy and dy / dx along the first edge
+    run, rise = cos / sin, sin / cos  # These are dx / dy and dy / dx along the first edge.
     shared, px, py = 0.0, x - (ux + vx), y - (uy + vy)
-    for _ in range(4):  # the integral of clamp(x) d clamp(y) from corner p to corner q
+    for _ in range(4):  # Integrate clamp(x) d clamp(y) from corner p to corner q.
         qx, qy = x + (ux - vx), y + (uy - vy)
         y0, y1 = _clamp(xp, py, -ah, ah), _clamp(xp, qy, -ah, ah)
         x0 = _clamp(xp, px + (y0 - py) * run, -aw, aw)

@@ -1,4 +1,4 @@
-"""Precise RoI Pooling's taps: each pixel's hat function, averaged over the bin.
+"""Precise RoI Pooling weighs each pixel by the mean of its hat function over the bin.
 
 The formulas take float64 numbers or arrays of them, so that Numba can compile them as they are.
 """
@@ -10,12 +10,12 @@ import numpy as np
 
 from roikernels._core.geometry import Size
 from roikernels._geometry import ragged
-from roikernels._geometry.taps import TapRequest, Taps, UprightGeometry, edges_by_bin
+from roikernels._geometry.taps import TapRequest, Taps, UprightGeometry
 
 
 @dataclass(frozen=True, slots=True)
 class Precise(UprightGeometry):
-    """The integral of the bilinear surface over each bin, divided by its area."""
+    """A bin is the integral of the bilinear surface over it, divided by its area."""
 
     per_bin: bool  # position-sensitive
 
@@ -28,20 +28,39 @@ class Precise(UprightGeometry):
         return self.size if self.per_bin else (1, 1)
 
     def taps(self, request: TapRequest) -> Taps:
-        return _precise_taps(request)
+        boxes, scale, bins, with_derivatives, part = request
+        low, high = (edge * scale for edge in request.axis()[:2])
+        width = (np.maximum(high - low, 0) / bins.total).astype(np.float64)
+        ahead = bins.number * width
+        first, count = pixels_under(low + ahead, width, bins.side)
+        first, count = ragged.part_of(first.astype(np.int64), count.astype(np.int64), part)
+        count = count.ravel()
+        start = ragged.row_starts(count)
+        pixel = ragged.ranges(first, count, start)
+
+        width, offset = width.repeat(count), (low.repeat(count) - pixel) + ahead.repeat(count)
+        rise, fall = half_hat(offset, width, -1.0), half_hat(offset, width, 0.0)
+        weight = (rise[0] + fall[0]).astype(boxes.dtype)
+        if not with_derivatives:
+            return Taps(start, pixel, weight)
+        column = (np.arange(count.size) % len(bins.axis)).repeat(count)
+        derivatives = np.array(
+            derivatives_of(rise, fall, bins.number.take(column), bins.total.take(column))
+        )
+        return Taps(start, pixel, weight, (derivatives * scale).astype(boxes.dtype))
 
 
 def pixels_under(origin: Any, width: Any, side: Any) -> tuple[Any, Any]:
-    """The first pixel whose hat a bin covers, and how many it covers."""
+    """Return the first pixel whose hat a bin covers, and how many it covers."""
     first = np.maximum(np.floor(origin), 0.0)
     stop = np.minimum(np.floor(origin + width) + 2.0, side)
     return first, np.maximum(stop - first, 0.0) * (width > 0.0)
 
 
 def half_hat(offset: Any, width: Any, start: Any) -> tuple[Any, Any, Any]:
-    """A bin at `offset` from a pixel, over the hat's rise (`start` -1) or its fall (`start` 0).
+    """Average a hat's rise (`start` -1) or fall (`start` 0) over a bin at `offset` from its pixel.
 
-    Returns the weight, the share of the bin that is over it, and the middle of that share as a
+    Return the weight, the share of the bin that is over it, and the middle of that share as a
     fraction of the bin. A difference of two edges, or of two antiderivatives, would lose every
     digit of a bin far smaller than a pixel.
     """
@@ -53,32 +72,9 @@ def half_hat(offset: Any, width: Any, start: Any) -> tuple[Any, Any, Any]:
 
 
 def derivatives_of(rise: Any, fall: Any, number: Any, total: Any) -> tuple[Any, Any]:
-    """The derivatives of bin `number`'s weight in the box's two edges, given its two half hats.
+    """Return the derivatives of bin `number`'s weight in the box's edges, given its half hats.
 
     A point a fraction f along the box moves by 1 - f of the low edge's move and f of the high's.
     """
     by_high = (rise[1] * (number + rise[2]) - fall[1] * (number + fall[2])) / total
     return rise[1] - fall[1] - by_high, by_high
-
-
-def _precise_taps(request: TapRequest) -> Taps:
-    boxes, scale, bins, with_derivatives, part = request
-    low, high = edges_by_bin(boxes * scale, bins)
-    width = (np.maximum(high - low, 0) / bins.total).astype(np.float64)
-    ahead = bins.number * width
-    first, count = pixels_under(low + ahead, width, bins.side)
-    first, count = ragged.part_of(first.astype(np.int64), count.astype(np.int64), part)
-    count = count.ravel()
-    start = ragged.row_starts(count)
-    pixel = ragged.ranges(first, count, start)
-
-    width, offset = width.repeat(count), (low.repeat(count) - pixel) + ahead.repeat(count)
-    rise, fall = half_hat(offset, width, -1.0), half_hat(offset, width, 0.0)
-    weight = (rise[0] + fall[0]).astype(boxes.dtype)
-    if not with_derivatives:
-        return Taps(start, pixel, weight)
-    column = (np.arange(count.size) % len(bins.axis)).repeat(count)
-    derivatives = np.array(
-        derivatives_of(rise, fall, bins.number.take(column), bins.total.take(column))
-    )
-    return Taps(start, pixel, weight, (derivatives * scale).astype(boxes.dtype))

@@ -1,30 +1,42 @@
-"""The ranges of whole pixels that psroi_pool and roi_pool read, as taps of equal weight."""
+"""`psroi_pool` and `roi_pool` read ranges of whole pixels, which become taps of equal weight."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from roikernels._core.device import HostArray
 from roikernels._core.geometry import Reach, Size
 from roikernels._geometry import ragged
-from roikernels._geometry.rounding import round_half_away
-from roikernels._geometry.taps import (
-    AxisRule,
-    BinTable,
-    TapRequest,
-    Taps,
-    UprightGeometry,
-    edges_by_bin,
-)
+from roikernels._geometry.taps import Axis, AxisRule, TapRequest, Taps, UprightGeometry
 
-_ROUNDED_REACH = Reach(0.5, 1.5)
+# This says whether a box is rounded before it is scaled, how many pixels are added to its size,
+# and how many at the end of the map are never read.
+Rounding = tuple[bool, int, int]
+
+
+class WholePixels(UprightGeometry):
+    """A bin reads a range of whole pixels on each axis."""
+
+    def rounding(self) -> Rounding:
+        raise NotImplementedError
+
+    def reach(self) -> Reach:
+        return inclusive_reach(self.scales[0], 1, 0.1) if self.rounding()[0] else Reach(0.5, 1.5)
+
+    def taps(self, request: TapRequest) -> Taps:
+        low, high = pixel_range(np, self.rounding(), request.axis(), request.bins.number)
+        whole = np.maximum(high - low, 0).astype(np.int64)
+        first, count = ragged.part_of(low.astype(np.int64), whole, request.part)
+        starts = ragged.row_starts(count)
+        weight = (1 / np.maximum(whole, 1)).astype(low.dtype).repeat(count.ravel())
+        return Taps(starts, ragged.ranges(first, count, starts), weight)
 
 
 @dataclass(frozen=True, slots=True)
-class BinMean(UprightGeometry):
-    """The mean of each bin's whole pixels, on the bin's own plane."""
+class BinMean(WholePixels):
+    """A bin is the mean of its whole pixels, on a plane of its own."""
 
-    round_after_scaling: bool  # torchvision's convention; Paddle rounds first
+    round_after_scaling: bool  # This is torchvision's convention. Paddle rounds first.
 
     cuda_axis = "MeanAxis"
 
@@ -34,65 +46,49 @@ class BinMean(UprightGeometry):
     def channel_groups(self) -> Size:
         return self.size
 
-    def reach(self) -> Reach:
-        return (
-            _ROUNDED_REACH if self.round_after_scaling else inclusive_reach(self.scales[0], 1, 0.1)
-        )
-
     def axis_rule(self) -> AxisRule:
         return AxisRule(variant=self.round_after_scaling)
 
-    def taps(self, request: TapRequest) -> Taps:
-        boxes, scale, bins, _, part = request
-        if self.round_after_scaling:
-            return _rounded_taps(boxes * scale, bins, 0, bins.side - 1, part)
-        start, end = edges_by_bin(inclusive_corners(boxes, scale), bins)
-        width = np.maximum(end - start, 0.1) / bins.total
-        low = np.floor(width * bins.number + start)
-        return _taps_between(low, np.ceil(width * (bins.number + 1) + start), bins.side, part)
+    def rounding(self) -> Rounding:
+        return not self.round_after_scaling, 0, int(self.round_after_scaling)
 
 
-class BinMax(UprightGeometry):
-    """The maximum of each bin's whole pixels."""
+class BinMax(WholePixels):
+    """A bin is the maximum of its whole pixels."""
 
     def engine(self) -> str:
         return "bin_max"
 
-    def reach(self) -> Reach:
-        return _ROUNDED_REACH
-
-    def taps(self, request: TapRequest) -> Taps:
-        boxes, scale, bins, _, part = request
-        return _rounded_taps(boxes * scale, bins, 1, bins.side, part)
+    def rounding(self) -> Rounding:
+        return False, 1, 0
 
 
-def _rounded_taps(
-    scaled: HostArray, bins: BinTable, added_size: int, side: HostArray, part: ragged.Part
-) -> Taps:
-    start, end = edges_by_bin(round_half_away(scaled), bins)
-    width = np.maximum(end - start + added_size, 1) / bins.total
-    low = np.floor(width * bins.number) + start
-    return _taps_between(low, np.ceil(width * (bins.number + 1)) + start, side, part)
+def round_half_away(xp: Any, values: Any) -> Any:
+    """Round as C does, with halves away from zero. Adding 0.5 first would not be exact."""
+    whole = xp.trunc(values)
+    return whole + xp.trunc((values - whole) + (values - whole))
 
 
-def _taps_between(low: HostArray, high: HostArray, side: HostArray, part: ragged.Part) -> Taps:
-    low, high = np.fmin(np.fmax(low, 0), side), np.fmin(np.fmax(high, 0), side)
-    whole = np.maximum(high - low, 0).astype(np.int64)
-    first, count = ragged.part_of(low.astype(np.int64), whole, part)
-    starts = ragged.row_starts(count)
-    weight = (1 / np.maximum(whole, 1)).astype(low.dtype).repeat(count.ravel())
-    return Taps(starts, ragged.ranges(first, count, starts), weight)
+def pixel_range(xp: Any, rule: Rounding, axis: Axis, number: Any, real: Any = float) -> Any:
+    """Return the first pixel of bin `number` and the one after its last, clipped to the map."""
+    (rounds_first, added, trimmed), (low, high, scale, bins, side) = rule, axis
+    if rounds_first:
+        start, end = inclusive_edges(xp, low, high, scale, real)
+        width = xp.divide(xp.fmax(end - start, real(0.1)), bins)
+        first, stop = xp.floor(width * number + start), xp.ceil(width * (number + real(1)) + start)
+    else:
+        start, end = round_half_away(xp, low * scale), round_half_away(xp, high * scale)
+        width = xp.divide(xp.fmax(end - start + real(added), real(1)), bins)
+        first, stop = xp.floor(width * number) + start, xp.ceil(width * (number + real(1))) + start
+    return xp.fmin(xp.fmax(first, 0), side - trimmed), xp.fmin(xp.fmax(stop, 0), side - trimmed)
 
 
-def inclusive_corners(boxes: HostArray, scale: float) -> HostArray:
-    """R-FCN's box: rounded, taking in the pixel at x2, y2, and then scaled."""
-    corners = round_half_away(boxes)
-    corners[:, 2:] += 1
-    corners *= scale
-    return corners
+def inclusive_edges(xp: Any, low: Any, high: Any, scale: Any, real: Any = float) -> tuple[Any, Any]:
+    """Return R-FCN's edges, which are rounded, take in the pixel at `high`, and are then scaled."""
+    return round_half_away(xp, low) * scale, (round_half_away(xp, high) + real(1)) * scale
 
 
 def inclusive_reach(scale: float, before: float, after: float, offset_scale: float = 0) -> Reach:
-    """The reach of bins that go `before` and `after` past their `inclusive_corners`."""
-    scale *= 1.0001  # above what rounding makes of it
+    """Return the reach of bins that go `before` and `after` past their `inclusive_edges`."""
+    scale *= 1.0001  # This stays above what float32 rounds it to.
     return Reach(before + 0.5 * scale, after + 1.5 * scale, 0, abs(offset_scale))

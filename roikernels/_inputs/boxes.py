@@ -16,7 +16,7 @@ from roikernels._core.device import (
 from roikernels._core.geometry import RoiGeometry
 from roikernels._core.types import FLOAT64, quietly
 from roikernels._cuda.replay.symbols import HostStandIn, Stage, opaque
-from roikernels._geometry.levels import choose_levels
+from roikernels._geometry.align import choose_levels
 from roikernels._inputs import box_checks, limits
 from roikernels._inputs.box_forms import BoxForm
 
@@ -89,7 +89,7 @@ def _inspect(
     """Refuse unusable boxes and warn of odd ones. Return their levels, if there are several."""
     kind, scales = geometry.boxes, np.array(geometry.scales, coordinates.dtype)
     if level is None and len(shapes) > 1:
-        level = choose_levels(coordinates, scales, geometry.least_coarse_side())
+        level = choose_levels(np, coordinates, scales, geometry.least_coarse_side())
     scale = scales if level is None else scales[level, None]
     scaled = box_checks.scaled_in_range(kind, coordinates, scale, kind.name)
     if len(coordinates) and not quiet:

@@ -18,6 +18,7 @@ from roikernels._geometry.align import CLIP_MARGIN
 from roikernels._geometry.deformable import RUN, Frames, MovedBins
 from roikernels._numba.boxes.slabs import Maps, maps_of
 from roikernels._numba.copying import in_order, written_in_order
+from roikernels._numba.geometry.upright import moved_origin
 from roikernels._numba.jit import implements, inline, kernel
 from roikernels._numba.simd.memory import (
     clear,
@@ -140,15 +141,16 @@ def _place(
     frames, tick, end = plan.frames, cast(0, offset), get(plan.frames.taken, own) * _SAMPLE
     start, size = cast(get(frames.start, own), tick), cast(get(frames.size, own), tick)
     width, step = cast(get(frames.bin, own), tick), cast(get(frames.step, own), tick)
+    extent = start, size, width
+    origin = moved_origin(len(plan.aligned) > 0, extent, number, offset, plan.offset_scale)
     if not len(plan.aligned):
-        origin, count = (number * width + start) + (offset * plan.offset_scale) * size, tick
+        count = tick
         for at in range(0, end, _SAMPLE):
             count += _record(table, at, origin + tick * step, side, plan.margin)
             if len(plan.derivatives):
                 store(table, at + _ABOVE, ceil(load(table, at, tick)))
             tick += 1
         return count
-    origin = (start + (size * plan.offset_scale) * offset) + number * width
     count = cast(get(frames.samples, own), tick)
     if plan.are_runs:
         tick = at_least(floor((-1 - origin) / step) - CLIP_MARGIN, 0) + get(frames.skipped, own)

@@ -12,7 +12,7 @@ import numpy as np
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT64, LONG_SUM
 from roikernels._geometry.align import CLIP_MARGIN
-from roikernels._geometry.deformable import MovedBins
+from roikernels._geometry.deformable import MovedBins, moved_origin
 from roikernels._geometry.ragged import equal_runs
 from roikernels._numpy.indexing import add_at, flat, pieces
 
@@ -41,10 +41,10 @@ def _positions(
     geometry, frames = bins.geometry, bins.frames
     start, size, width, step = (a[box, axis, None, None, None] for a in frames[:4])
     ticks = np.arange(frames.taken[box[0], axis], dtype=offset.dtype).reshape(-1, 1, 1, 1, 1)
+    extent = start, size, width
+    origin = moved_origin(geometry.aligned, extent, number, offset, geometry.offset_scale)
     if not geometry.aligned:
-        origin = (number * width + start) + (offset * geometry.offset_scale) * size
         return np.asarray(origin + ticks * step)
-    origin = (start + (geometry.offset_scale * size) * offset) + number * width
     count = frames.samples[box, axis, None, None, None]
     if bins.are_runs:
         first = np.fmax(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0)

@@ -1,7 +1,6 @@
-"""The taps of upright boxes: for each bin of each axis, the pixels that it reads and their weights.
+"""This kernel writes the taps of upright boxes: the pixels that each bin reads, and their weights.
 
-`boxes` is (K, 4). A thread owns a run of them. Each rule is its namesake's in `_geometry`, computed
-in the same order. Constants take the boxes' type first, or Numba would compute in float64.
+`boxes` is (K, 4), and a thread owns a run of them. The formulas are those of `_geometry`.
 """
 
 from typing import Any, NamedTuple
@@ -10,17 +9,19 @@ import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import Size
-from roikernels._geometry import precise
-from roikernels._geometry.align import CLIP_MARGIN, Align
-from roikernels._geometry.taps import UprightGeometry
-from roikernels._geometry.whole_pixels import BinMax, BinMean
+from roikernels._geometry import align, deformable, precise, whole_pixels
+from roikernels._geometry.align import CLIP_MARGIN
+from roikernels._geometry.taps import Axis, UprightGeometry
 from roikernels._numba.boxes.slabs import BOTTOM, LEFT, LONGEST, READS, TOP
 from roikernels._numba.boxes.taps import BoxTaps
 from roikernels._numba.jit import as_int64, implements, inline, kernel
 from roikernels._numba.simd.memory import assign, get
 
-_pixels_under = inline(precise.pixels_under)
-_half_hat = inline(precise.half_hat)
+# The disk cache finds a formula's source through its name here.
+moved_origin, _rounded = inline(deformable.moved_origin), inline(whole_pixels.round_half_away)
+_sampled_bin, _samples_near_map = inline(align.sampled_bin), inline(align.samples_near_map)
+_pixel_range, _edges = inline(whole_pixels.pixel_range), inline(whole_pixels.inclusive_edges)
+_pixels_under, _half_hat = inline(precise.pixels_under), inline(precise.half_hat)
 _derivatives_of = inline(precise.derivatives_of)
 
 
@@ -29,64 +30,42 @@ class Sampled(NamedTuple):
     aligned: bool
 
 
-class WholePixels(NamedTuple):
-    rounds_first: bool
-    added: int  # to the box's size
-    trimmed: int  # from the map's
+class Rounded(NamedTuple):
+    rounding: whole_pixels.Rounding
 
 
 class Integrated(NamedTuple):
     unused: int
 
 
-_RULES: dict[type, Any] = {
-    Align: lambda geometry: Sampled(geometry.samples, geometry.aligned),
-    BinMean: lambda g: WholePixels(not g.round_after_scaling, 0, int(g.round_after_scaling)),
-    BinMax: lambda geometry: WholePixels(False, 1, 0),
-    precise.Precise: lambda geometry: Integrated(0),
-}
-
-
 def rule_of(geometry: UprightGeometry) -> Any:
-    return _RULES[type(geometry)](geometry)
-
-
-class Axis(NamedTuple):
-    """One axis of one box. The first three have the boxes' type."""
-
-    low: Any
-    high: Any
-    scale: Any
-    bins: int
-    side: int
-    end: int  # of the box's room for taps, which is more than it can need
+    """Return the geometry's options, as a tuple whose type selects a version of `_bin_taps`."""
+    if isinstance(geometry, align.Align):
+        return Sampled(geometry.samples, geometry.aligned)
+    if isinstance(geometry, whole_pixels.WholePixels):
+        return Rounded(geometry.rounding())
+    return Integrated(0)
 
 
 def _bin_taps(
-    rule: Any, axis: Axis, number: int, taps: BoxTaps, derivatives: HostArray | None, tap: int
+    rule: Any, axis: Axis, number: int, taps: BoxTaps, derivatives: Any, tap: int, end: int
 ) -> int:
-    """Write a bin's taps from `tap` on, and return where they end."""
+    """Write a bin's taps from `tap` on, never reaching `end`, and return where they stop."""
     raise NotImplementedError
 
 
 @implements(_bin_taps, Sampled)
 def _merged_samples(
-    rule: Sampled, axis: Axis, number: int, taps: BoxTaps, derivatives: HostArray | None, tap: int
+    rule: Sampled, axis: Axis, number: int, taps: BoxTaps, derivatives: Any, tap: int, end: int
 ) -> int:
     real = taps.weight.dtype.type
-    zero, half, one, edge = real(0), real(0.5), real(1), real(axis.side - 1)
-    shift = half if rule.aligned else zero
-    low = axis.low * axis.scale - shift
-    size = (axis.high * axis.scale - shift) - low
-    is_held = size < 1 and not rule.aligned
-    width = (one if is_held else size) / real(axis.bins)
-    origin = low + real(number) * width
+    zero, half, edge = real(0), real(0.5), real(axis.side - 1)
+    origin, width, is_held = _sampled_bin(np, rule.aligned, axis, real(number), real)
     samples = real(rule.samples) if rule.samples else max(np.ceil(width), zero)
-    t, stop, share = 0, as_int64(samples), one / samples
+    t, stop, share = 0, as_int64(samples), real(1) / samples
     if stop > CLIP_MARGIN and not rule.samples:
-        step = np.float64(width) / samples
-        t = as_int64(max(np.floor((-1 - origin) / step) - CLIP_MARGIN, 0.0))
-        stop = as_int64(min(np.ceil((axis.side - origin) / step) + CLIP_MARGIN, stop))
+        near = _samples_near_map(origin, np.float64(width) / samples, samples, axis.side)
+        t, stop = as_int64(near[0]), as_int64(near[1])
 
     # Pixels rise, so only the sums of the last sample's two are still open.
     slot, last = tap - 2, -2
@@ -100,7 +79,7 @@ def _merged_samples(
         clamped = min(max(position, zero), edge)
         below = as_int64(clamped)
         gain = min(below - last, 2)
-        slot, last = min(slot + gain, axis.end - 2), below
+        slot, last = min(slot + gain, end - 2), below
         stays, moves = np.float64(gain == 0), np.float64(gain == 1)
         above = (clamped - real(below)) * share
         lower, upper = lower * stays + upper * moves + (share - above), upper * stays + above
@@ -122,34 +101,15 @@ def _merged_samples(
     return tap
 
 
-@inline
-def round_half_away(value: Any) -> Any:
-    whole = np.trunc(value)
-    return whole + np.trunc((value - whole) + (value - whole))
-
-
-@implements(_bin_taps, WholePixels)
+@implements(_bin_taps, Rounded)
 def _range_of_pixels(
-    rule: WholePixels, axis: Axis, number: int, taps: BoxTaps, derivatives: None, tap: int
+    rule: Rounded, axis: Axis, number: int, taps: BoxTaps, derivatives: None, tap: int, end: int
 ) -> int:
     real = taps.weight.dtype.type
-    scale, first, last = (
-        real(1) if rule.rounds_first else axis.scale,
-        real(number),
-        real(number + 1),
-    )
-    start, end = round_half_away(axis.low * scale), round_half_away(axis.high * scale)
-    if rule.rounds_first:
-        start, end = start * axis.scale, (end + real(1)) * axis.scale
-        width = max(end - start, real(0.1)) / real(axis.bins)
-        low, high = np.floor(width * first + start), np.ceil(width * last + start)
-    else:
-        width = max(end - start + real(rule.added), real(1)) / real(axis.bins)
-        low, high = np.floor(width * first) + start, np.ceil(width * last) + start
-    side = real(axis.side - rule.trimmed)
-    pixel, stop = as_int64(min(max(low, real(0)), side)), as_int64(min(max(high, real(0)), side))
+    low, high = _pixel_range(np, rule.rounding, axis, real(number), real)
+    pixel, stop = as_int64(low), as_int64(high)
     weight = real(1) / real(stop - pixel)
-    while pixel < stop and tap < axis.end:
+    while pixel < stop and tap < end:
         assign(taps.pixel, tap, pixel)
         assign(taps.weight, tap, weight)
         pixel, tap = pixel + 1, tap + 1
@@ -158,17 +118,12 @@ def _range_of_pixels(
 
 @implements(_bin_taps, Integrated)
 def _mean_hats(
-    rule: Integrated,
-    axis: Axis,
-    number: int,
-    taps: BoxTaps,
-    derivatives: HostArray | None,
-    tap: int,
+    rule: Integrated, axis: Axis, number: int, taps: BoxTaps, derivatives: Any, tap: int, end: int
 ) -> int:
     low, high = axis.low * axis.scale, axis.high * axis.scale
-    width = np.float64((high - low) / taps.weight.dtype.type(axis.bins)) if high > low else 0.0
+    width = np.float64((high - low) / axis.bins) if high > low else 0.0
     pixel, count = _pixels_under(low + number * width, width, np.float64(axis.side))
-    stop = min(tap + as_int64(count), axis.end)
+    stop = min(tap + as_int64(count), end)
     while tap < stop:
         offset = (low - pixel) + number * width
         rise, fall = _half_hat(offset, width, -1.0), _half_hat(offset, width, 0.0)
@@ -194,18 +149,19 @@ def tabulate(
     room: HostArray,
     taps: BoxTaps,
 ) -> None:
-    """Write the taps of each `box` from its `room` on, and measure its extents."""
+    """Write the taps of each `box` from its `room` on, and record the rows and columns read."""
+    real = taps.weight.dtype.type
     for k in range(first, stop):
         tap, end = get(room, k) - get(room, 0), get(room, k + 1) - get(room, 0)
         at, extents = k * taps.start.shape[1], k * taps.extents.shape[1]
         reads, longest = 1, 0
         for is_x in range(2):
             corner, bins = 4 * get(box, k) + 1 - is_x, taps.columns if is_x else taps.rows
-            axis = Axis(get(boxes, corner), get(boxes, corner + 2), scale, bins, sides[is_x], end)
+            axis = Axis(get(boxes, corner), get(boxes, corner + 2), scale, real(bins), sides[is_x])
             low, high, before = axis.side, 0, tap
             for number in range(bins):
                 assign(taps.start, at, tap)
-                start, tap = tap, _bin_taps(rule, axis, number, taps, taps.derivatives, tap)
+                start, tap = tap, _bin_taps(rule, axis, number, taps, taps.derivatives, tap, end)
                 at, longest = at + 1, max(longest, tap - start)
                 if start < tap:
                     low = min(low, get(taps.pixel, start))

@@ -1,4 +1,4 @@
-"""Deformable attention from gathers and matrix products, so that `shapes` may be data."""
+"""Deformable attention is composed of gathers and matrix products, so `shapes` may be data."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from roikernels.torch._ops.memory import numpy_type, torch_type
 
 
 def _table(shapes: Tensor | None, sizes: list[Any], device: torch.device) -> Tensor:
-    """(L, 2) int64. A size can be a symbol."""
+    """Return the levels' heights and widths as (L, 2) int64. A size can be a symbol."""
     if shapes is not None:
         return shapes.long().to(device)
     zero = torch.zeros((), dtype=torch.int64, device=device)
@@ -42,7 +42,7 @@ def attend(
     height, width, start = levels.unbind(1)
 
     def taps(location: Tensor, side: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The lower and upper pixel, whether it is on the level, and its weight."""
+        """Return the pixel on each side, with whether it is on the level and its weight."""
         length = side.to(real)
         position = location.to(real) * length - 0.5
         position = torch.where((position < -2) | (position > length), -2.0, position)

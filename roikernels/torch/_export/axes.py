@@ -1,4 +1,4 @@
-"""One axis of upright boxes: where its samples lie, or what its bins weigh each pixel.
+"""These functions place the samples along one axis of upright boxes, or weigh its pixels.
 
 A box's edges are (K, 1, 1), bins run along the middle axis, and samples or pixels along the last.
 """
@@ -9,15 +9,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from roikernels._geometry.align import Align
-from roikernels._geometry.whole_pixels import BinMean
+from roikernels._geometry.taps import Axis
 
 # Adaptive samples are over half a pixel apart, so no more than this many are near any one pixel.
 _NEAR_SAMPLES = 6
 
 
+class TensorMath:
+    """This gives the formulas of `_geometry` NumPy's functions for tensors, as ONNX has them."""
+
+    floor, ceil, sqrt, divide = torch.floor, torch.ceil, torch.sqrt, torch.div
+
+    @staticmethod
+    def fmin(values: Tensor, bound: Any) -> Tensor:
+        return torch.where(values <= bound, values, bound)
+
+    @staticmethod
+    def fmax(values: Tensor, bound: Any) -> Tensor:
+        return torch.where(values >= bound, values, bound)
+
+    @staticmethod
+    def trunc(values: Tensor) -> Tensor:
+        return values.sign() * values.abs().floor()
+
+
 class Samples(NamedTuple):
-    """Positions as the pixels on either side, the upper one's share, and whether they count."""
+    """A position is held as the pixels on either side, the upper's share, and whether it counts."""
 
     lower: Tensor
     upper: Tensor
@@ -26,44 +43,28 @@ class Samples(NamedTuple):
 
 
 def numbers(count: Any, like: Tensor) -> Tensor:
+    """Return 0 up to `count`, with the type and device of `like`."""
     return torch.arange(count, device=like.device).to(like.dtype)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:
-    """A decomposition may not call `torch.tensor`."""
+    """Return the values as a tensor without `torch.tensor`, which a decomposition may not call."""
     return torch.stack([like.new_full((), value) for value in values])
 
 
-def round_half_away(values: Tensor) -> Tensor:
-    whole = values.abs().floor()
-    return values.sign() * (whole + (2 * (values.abs() - whole)).floor())
-
-
-def within(values: Tensor, last: Tensor) -> Tensor:
-    """Clamped to the pixels. A NaN becomes the first."""
-    return torch.where(values >= 0, torch.minimum(values, last), 0.0)
-
-
 def locate(position: Tensor, last: Tensor, margin: Any) -> Samples:
-    """At a whole coordinate the derivative is to the right."""
-    clamped = within(position, last)
+    """Clamp positions to the pixels, and keep those that were within `margin` of them.
+
+    A NaN goes to the first pixel. At a whole coordinate the derivative is to the right.
+    """
+    clamped = torch.where(position >= 0, torch.minimum(position, last), 0.0)
     lower = clamped.detach().floor()
     kept = (position >= -margin) & (position <= last + margin)
     return Samples(lower.long(), torch.minimum(lower + 1, last).long(), clamped - lower, kept)
 
 
-def aligned_bins(
-    geometry: Align, low: Tensor, high: Tensor, scale: Any, bins: int
-) -> tuple[Tensor, Tensor]:
-    """Their origins and their width."""
-    shift = 0.5 if geometry.aligned else 0.0
-    start = low * scale - shift
-    size = (high * scale - shift) - start
-    width = (size if geometry.aligned else torch.where(size < 1, 1.0, size)) / bins
-    return start + numbers(bins, low)[:, None] * width, width
-
-
 def stated_samples(origin: Tensor, width: Tensor, samples: int, last: Tensor) -> Samples:
+    """Place RoIAlign's samples in bins that each have the same number."""
     return locate(origin + (numbers(samples, origin) + 0.5) * width / samples, last, 1)
 
 
@@ -74,6 +75,7 @@ def _weight(samples: Samples, pixels: Tensor) -> Tensor:
 
 
 def sampled_weights(samples: int, origin: Tensor, width: Tensor, pixels: Tensor) -> Tensor:
+    """Return each pixel's weight in RoIAlign's bins, whose samples are adaptive if 0."""
     last = pixels[-1]
     if samples:
         stated = stated_samples(origin, width, samples, last)
@@ -88,10 +90,11 @@ def sampled_weights(samples: int, origin: Tensor, width: Tensor, pixels: Tensor)
     return torch.where(near < count[..., None], weights, 0.0).sum(first.dim()) / divisor
 
 
-def integrated_weights(low: Tensor, high: Tensor, bins: int, pixels: Tensor) -> Tensor:
-    """Each pixel's hat function, averaged over each bin. The edges are already scaled."""
-    width = (high - low) / bins
-    start = (low - pixels) + numbers(bins, low)[:, None] * width
+def integrated_weights(axis: Axis, number: Tensor, pixels: Tensor) -> Tensor:
+    """Return the mean of each pixel's hat function over each bin."""
+    low, high = axis.low * axis.scale, axis.high * axis.scale
+    width = (high - low) / axis.bins
+    start = (low - pixels) + number * width
     # Dividing by the rounded ends' own distance keeps a bin far smaller than a pixel accurate.
     end = start + width.clamp(min=2.0**-20)
     under = start.clamp(-1, 1), end.clamp(-1, 1)
@@ -100,25 +103,3 @@ def integrated_weights(low: Tensor, high: Tensor, bins: int, pixels: Tensor) -> 
     area = (falling[1] - falling[0]) * (1 - (falling[0] + falling[1]) / 2)
     area = area + (rising[1] - rising[0]) * (1 + (rising[0] + rising[1]) / 2)
     return torch.where(width > 0, area / (end - start).clamp(min=2.0**-24), 0.0)
-
-
-def rounded_ranges(low: Tensor, high: Tensor, bins: int, added: int) -> tuple[Tensor, Tensor]:
-    """The whole pixels of each bin, between edges that are scaled and then rounded."""
-    start, number = round_half_away(low), numbers(bins, low)[:, None]
-    width = (round_half_away(high) - start + added).clamp(min=1) / bins
-    return (width * number).floor() + start, (width * (number + 1)).ceil() + start
-
-
-def whole_pixel_weights(
-    geometry: BinMean, low: Tensor, high: Tensor, bins: int, pixels: Tensor
-) -> Tensor:
-    scale, number = geometry.scales[0], numbers(bins, low)[:, None]
-    if geometry.round_after_scaling:
-        first, stop = rounded_ranges(low * scale, high * scale, bins, 0)
-        stop = torch.minimum(stop, pixels[-1])
-    else:
-        start = round_half_away(low) * scale
-        width = ((round_half_away(high) + 1) * scale - start).clamp(min=0.1) / bins
-        first, stop = (width * number + start).floor(), (width * (number + 1) + start).ceil()
-    taken = ((pixels >= first) & (pixels < stop)).to(low.dtype)
-    return taken / taken.sum(2, keepdim=True).clamp(min=1)

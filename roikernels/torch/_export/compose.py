@@ -1,4 +1,4 @@
-"""From an op's arguments to its composition: the forms of boxes, bad boxes, types and axes."""
+"""This module reads a pooling op's arguments, and calls the composition of its geometry."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from roikernels._core.layout import channels_to_back, channels_to_front
 from roikernels._core.types import mean_type, sum_type
-from roikernels._geometry.align import Align
+from roikernels._geometry.align import Align, choose_levels
 from roikernels._geometry.deformable import AlignedDeformable, Deformable
 from roikernels._geometry.precise import Precise
 from roikernels._geometry.warps import Perspective, Rotated
 from roikernels._geometry.whole_pixels import BinMax, BinMean
 from roikernels._inputs import limits
 from roikernels.torch._export import onnx, upright, warps, windows
+from roikernels.torch._export.axes import TensorMath, constants
 from roikernels.torch._export.upright import Regions
 from roikernels.torch._ops.memory import numpy_type, torch_type
 from roikernels.torch._ops.pooling_op import PoolingOp
@@ -35,11 +36,11 @@ _IN_ONNX: dict[type, Composition] = {**_COMPOSITIONS, Align: onnx.align, BinMax:
 
 
 def _moved(tensor: Tensor, x: Tensor, real: torch.dtype) -> Tensor:
-    return tensor.to(real).to(x.device)  # in this order, for some devices have no float64
+    return tensor.to(real).to(x.device)  # The type goes first, as some devices lack float64.
 
 
 def _boxes_and_images(named: dict[str, Any], numbers: int, x: Tensor, real: Any) -> list[Tensor]:
-    """(K, numbers), and each one's image, which is not yet known to be a whole number."""
+    """Return the boxes as (K, numbers), and their image indices, which are not yet checked."""
     parts = [_moved(part, x, real) for part in named["box_sets"] or [named["boxes"]]]
     parts = [part if part.dim() == 2 else part.reshape(-1, numbers) for part in parts]
     boxes = torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -51,7 +52,7 @@ def _boxes_and_images(named: dict[str, Any], numbers: int, x: Tensor, real: Any)
         return [boxes, (order[:, None] >= ends).to(real).sum(1)]
     if int(boxes.shape[1]) > numbers:
         return [boxes[:, 1:], boxes[:, 0].detach()]
-    if not named["box_sets"]:  # so they are on no image, if a graph is given several
+    if not named["box_sets"]:  # If a graph is given several images, bare boxes are on none of them.
         return [boxes, torch.zeros_like(boxes[:, 0]) + (1 - x.shape[0])]
     return [boxes, torch.cat([torch.full_like(part[:, 0], n) for n, part in enumerate(parts)])]
 
@@ -59,16 +60,15 @@ def _boxes_and_images(named: dict[str, Any], numbers: int, x: Tensor, real: Any)
 def read_regions(
     geometry: Any, named: dict[str, Any], x: Tensor, real: Any
 ) -> tuple[Regions, Tensor]:
-    """And which boxes are usable. The others are replaced, so that they index nothing wrongly."""
+    """Return the regions and a (K,) mask of the valid boxes. The others become empty boxes."""
     kind, scales = geometry.boxes, geometry.scales
     boxes, image = _boxes_and_images(named, kind.numbers, x, real)
     level = torch.zeros_like(image)
     if named.get("levels") is not None:
         level = _moved(named["levels"], x, real)
     elif len(scales) > 1:
-        area = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])).detach()
-        for scale in scales[1:]:
-            level = level + (area.sqrt() * scale >= geometry.least_coarse_side()).to(real)
+        given = boxes.detach(), constants(scales, boxes), geometry.least_coarse_side()
+        level = choose_levels(TensorMath, *given).to(real)
     lengths = boxes.detach().abs()
     lengths = torch.cat(
         [lengths[:, : kind.lengths] * min(scales), lengths[:, kind.lengths :] * 0], 1
@@ -82,7 +82,7 @@ def read_regions(
 
 
 def geometry_of(op: PoolingOp, arguments: Sequence[Any]) -> Any:
-    """Any symbol among the options is fixed to its value."""
+    """Return the call's geometry, with any symbol among its options fixed to its value."""
     fixed = list(arguments)
     fixed[op.options] = [
         [n if type(n) is float else int(n) for n in v] if isinstance(v, (list, tuple)) else v
@@ -92,7 +92,7 @@ def geometry_of(op: PoolingOp, arguments: Sequence[Any]) -> Any:
 
 
 def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool) -> Any:
-    """What a forward op returns for its `named` arguments, but for the results' strides."""
+    """Compute a forward op's results from its `named` arguments, in any memory order."""
     operator = op.operator
     maps, is_last = named["x"] if operator.pyramid else [named["x"]], named["channel_axis"] == -1
     given, rank = maps[0].dtype, maps[0].dim()
@@ -124,7 +124,7 @@ def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool)
 
 
 def spoiled(result: Tensor, is_usable: Tensor) -> Tensor:
-    """NaN for the boxes that are not usable, or 0 in a type that has none."""
+    """Fill the results of invalid boxes with NaN, or with 0 if their type has no NaN."""
     is_usable = is_usable[(slice(None), *[None] * (result.dim() - 1))]
     if result.dtype == torch.bool:
         return result & is_usable

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from roikernels._core.crop import MOST_SAMPLES, Cropping
 from roikernels._geometry import crops, quads
-from roikernels.torch._export.axes import constants, numbers
+from roikernels.torch._export.axes import TensorMath, constants, numbers
 from roikernels.torch._export.compose import read_regions, spoiled
-from roikernels.torch._export.warps import TensorMath, as_matrices
+from roikernels.torch._export.warps import as_matrices
 from roikernels.torch._ops.library import is_jit_tracing
 from roikernels.torch._ops.memory import torch_type
 

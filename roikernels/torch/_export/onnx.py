@@ -1,4 +1,4 @@
-"""ONNX's own RoI operators, which give our numbers, through either exporter."""
+"""These functions write ONNX's own RoI operators, which give our numbers, in either exporter."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _SUFFIXES = {int: "i", float: "f", str: "s", list: "i"}
 
 
 class _Traced(torch.autograd.Function):
-    """For `dynamo=False`, which also runs the model, on whatever shapes its results give."""
+    """This writes a node for `dynamo=False`, which also runs the model and so needs its results."""
 
     @staticmethod
     def forward(ctx: Any, node: Any, *inputs: Tensor) -> Any:
@@ -24,7 +24,7 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: Any, node: Any, *inputs: Any) -> Any:
         name, attributes, _, size = node
-        if name == "RoiAlign" and graph.opset < 16:  # which could not align, nor say so
+        if name == "RoiAlign" and graph.opset < 16:  # Earlier opsets never align.
             attributes = dict(attributes)
             if attributes.pop("coordinate_transformation_mode") == "half_pixel":
                 raise NotImplementedError("an aligned roi_align needs opset_version=16 or later")
@@ -34,6 +34,7 @@ class _Traced(torch.autograd.Function):
 
 
 def _node(name: str, attributes: dict[str, Any], run: Any, size: Any, *inputs: Tensor) -> Tensor:
+    """Write an ONNX node that pools to `size`. `run` computes its result for the tracer."""
     if is_jit_tracing():
         traced: Tensor = _Traced.apply((name, attributes, run, size), *inputs)
         return traced
@@ -61,7 +62,7 @@ def align(geometry: Align, maps: list[Tensor], regions: Regions) -> list[Tensor]
     boxes, image, level, _ = regions
     if geometry.per_bin:
         return upright.align(geometry, maps, regions)
-    if geometry.aligned and not geometry.samples:  # a negative count of samples fails the runtime
+    if geometry.aligned and not geometry.samples:  # Runtimes fail on a negative sample count.
         boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)
     if len(maps) == 1:
         return [_roi_align(geometry, maps[0], geometry.scales[0], boxes, image)]
@@ -81,7 +82,7 @@ def bin_max(geometry: BinMax, maps: list[Tensor], regions: Regions) -> list[Tens
         options = geometry.size, geometry.scales[0], 1, True, True
         return torch.ops.roikernels.roi_pool_forward(x, rows, [], None, None, *options)
 
-    if maps[0].dtype != torch.float32:  # the only type that runtimes have it for
+    if maps[0].dtype != torch.float32:  # Runtimes have the operator for no other type.
         return upright.bin_max(geometry, maps, regions)
     rows = torch.cat([regions.image[:, None].float(), regions.boxes], 1)
     attributes = {"pooled_shape": list(geometry.size), "spatial_scale": geometry.scales[0]}

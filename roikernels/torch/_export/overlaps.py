@@ -1,4 +1,4 @@
-"""Overlaps in PyTorch's own ops, and upright suppression in ONNX's."""
+"""Overlaps are composed of PyTorch's own ops, and upright suppression of ONNX's."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from roikernels.torch._ops.library import is_jit_tracing
 
 
 def _records(boxes: Tensor, clockwise: bool | None) -> list[Tensor]:
+    """Split boxes into the arrays that the formulas take. `clockwise` is None if upright."""
     if clockwise is None:
         return list(boxes.unbind(-1))
     x, y, width, height, angle = boxes.unbind(-1)
@@ -20,7 +21,7 @@ def _records(boxes: Tensor, clockwise: bool | None) -> list[Tensor]:
 def overlaps(
     boxes: Tensor, others: Tensor, paired: bool, over_first: bool, clockwise: bool | None
 ) -> Tensor:
-    """Of boxes in one floating type, with any leading axes. Autograd can follow it."""
+    """Return the differentiable overlaps of boxes of one floating type, with any leading axes."""
     if not paired:
         boxes, others = boxes[..., None, :], others[..., None, :, :]
     overlap = upright_overlap if clockwise is None else rotated_overlap
@@ -29,7 +30,7 @@ def overlaps(
 
 
 class _TracedNode(torch.autograd.Function):
-    """For `dynamo=False`, which also runs the model."""
+    """This writes the node for `dynamo=False`, which also runs the model and needs its result."""
 
     @staticmethod
     def forward(
@@ -46,13 +47,13 @@ class _TracedNode(torch.autograd.Function):
 
 
 def _selected(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """The boxes that ONNX's operator keeps, of those with a score of 1 or more in each class."""
+    """Return the boxes that ONNX's operator keeps, among those that score 1 or more in a class."""
     limits = [torch.tensor([n], device=boxes.device) for n in (2**31 - 1, threshold, 0.5)]
     inputs = boxes[None], scores[None], *limits
     if is_jit_tracing():
         rows: Tensor = _TracedNode.apply(*inputs)
     else:
-        shape = scores.sum(0).nonzero().shape[0], 3  # only to name a size that is not yet known
+        shape = scores.sum(0).nonzero().shape[0], 3  # This only names an unknown size.
         rows = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=shape)
     return rows[:, 2]
 
@@ -60,7 +61,7 @@ def _selected(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
 def onnx_suppression(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, size: Any
 ) -> Tensor:
-    """The operator gets the boxes in order, and each group as a class.
+    """Return the kept indices. ONNX's operator gets sorted boxes, and each group as a class.
 
     So ties need no rule of the runtime's, and groups no shift that would round the coordinates.
     """
@@ -69,7 +70,8 @@ def onnx_suppression(
     scores = (scores if scores.dtype == torch.float32 else scores.double())[sound]
     order = sound[scores.sort(descending=True)[1]]
     boxes = boxes.float()[order]
-    boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)  # or it flips
+    # The operator would flip a reversed box, which must overlap nothing.
+    boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)
     ranks = torch.ones_like(order).cumsum(0)
     falling = (order.shape[0] + 1 - ranks).float()[None]
     if groups is not None:

@@ -1,4 +1,4 @@
-"""The operators on upright boxes. `x` is (N, C, H, W) and the results are (K, C, PH, PW)."""
+"""These compositions pool upright boxes. `x` is (N, C, H, W) and the results (K, C, PH, PW)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from roikernels._geometry.align import Align
-from roikernels._geometry.deformable import Deformable
+from roikernels._geometry.align import Align, sampled_bin
+from roikernels._geometry.deformable import Deformable, moved_origin
 from roikernels._geometry.precise import Precise
-from roikernels._geometry.whole_pixels import BinMax, BinMean
+from roikernels._geometry.taps import Axis
+from roikernels._geometry.whole_pixels import BinMax, BinMean, pixel_range
 from roikernels.torch._export import axes
-from roikernels.torch._export.axes import Samples, numbers
+from roikernels.torch._export.axes import Samples, TensorMath, numbers
 
-_SYMBOLIC_BITS = 16  # of the width of a map whose size is not known yet
+_SYMBOLIC_BITS = 16  # A width that is not known yet is taken to have this many bits.
 
 
 class Regions(NamedTuple):
-    """Usable boxes, in the type of the sums."""
+    """These boxes are all valid, and have the type in which sums are taken."""
 
     boxes: Tensor
     image: Tensor
@@ -25,28 +26,30 @@ class Regions(NamedTuple):
     offsets: Tensor | None
 
 
-def _edges(boxes: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Along the rows for axis 0, and along the columns for axis 1."""
-    return boxes[:, 1 - axis, None, None], boxes[:, 3 - axis, None, None]
+def _bins(geometry: Any, boxes: Tensor, axis: int, scale: Any, side: Any) -> tuple[Axis, Tensor]:
+    """Return the boxes' rows (axis 0) or columns (axis 1), and the numbers of their bins."""
+    low, high, bins = boxes[:, 1 - axis, None, None], boxes[:, 3 - axis, None, None], geometry.size
+    return Axis(low, high, scale, bins[axis], side), numbers(bins[axis], boxes)[:, None]
 
 
 def pixel_table(x: Tensor) -> Tensor:
+    """Return the map as (N * H * W, C), with a row for each pixel."""
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def interpolate(read: Callable[[Tensor, Tensor], Tensor], down: Samples, across: Samples) -> Tensor:
-    """`read` takes rows and columns, and gives values with the channels along a further axis."""
+    """Return bilinear samples. `read` takes rows and columns, and adds an axis of channels."""
     left, right, fall = 1 - across.share[..., None], across.share[..., None], down.share[..., None]
     upper = read(down.lower, across.lower) * left + read(down.lower, across.upper) * right
     lower = read(down.upper, across.lower) * left + read(down.upper, across.upper) * right
     return torch.where((down.kept & across.kept)[..., None], upper * (1 - fall) + lower * fall, 0.0)
 
 
-def _separable(geometry: Any, x: Tensor, regions: Regions, weigh: Callable[..., Tensor]) -> Tensor:
-    """Two matrix products. The rows of all images are one axis, so no map is copied for a box."""
+def _separable(geometry: Any, x: Tensor, scale: float, regions: Regions, weigh: Any) -> Tensor:
+    """Pool with two matrix products, in which the rows of all images are one axis."""
     down, across = (
-        weigh(*_edges(regions.boxes, axis), geometry.size[axis], numbers(x.shape[2 + axis], x))
-        for axis in (0, 1)
+        weigh(*_bins(geometry, regions.boxes, axis, scale, pixels[-1] + 1), pixels)
+        for axis, pixels in enumerate(numbers(side, x) for side in x.shape[2:])
     )
     rows = numbers(x.shape[0] * x.shape[2], regions.image)
     image = rows // x.shape[2]
@@ -62,7 +65,7 @@ def _separable(geometry: Any, x: Tensor, regions: Regions, weigh: Callable[..., 
 
 
 def _align_stated(geometry: Align, maps: list[Tensor], regions: Regions) -> Tensor:
-    """The pixels of all levels are one table, and each box has its own map's sizes."""
+    """Gather a stated number of samples, from one table that holds the pixels of all levels."""
     boxes, level, table = regions.boxes, regions.level, torch.cat([pixel_table(x) for x in maps])
     lasts = [torch.stack([numbers(x.shape[axis], level)[-1] for x in maps]) for axis in (2, 3)]
     pixels = (lasts[0] + 1) * (lasts[1] + 1)
@@ -70,7 +73,9 @@ def _align_stated(geometry: Align, maps: list[Tensor], regions: Regions) -> Tens
     scale = axes.constants(geometry.scales, boxes)[level, None, None]
     down, across = (
         axes.stated_samples(
-            *axes.aligned_bins(geometry, *_edges(boxes, axis), scale, geometry.size[axis]),
+            *sampled_bin(TensorMath, geometry.aligned, *_bins(geometry, boxes, axis, scale, None))[
+                :2
+            ],
             geometry.samples,
             lasts[axis][level, None, None].to(boxes.dtype),
         )
@@ -88,48 +93,44 @@ def _align_stated(geometry: Align, maps: list[Tensor], regions: Regions) -> Tens
 def align(geometry: Align, maps: list[Tensor], regions: Regions) -> list[Tensor]:
     if geometry.samples and not geometry.per_bin:
         return [_align_stated(geometry, maps, regions)]
-    pooled = None
-    for number, (x, scale) in enumerate(zip(maps, geometry.scales, strict=True)):
 
-        def weigh(
-            low: Tensor, high: Tensor, bins: int, pixels: Tensor, scale: float = scale
-        ) -> Tensor:
-            origin, width = axes.aligned_bins(geometry, low, high, scale, bins)
-            return axes.sampled_weights(geometry.samples, origin, width, pixels)
+    def weigh(axis: Axis, number: Tensor, pixels: Tensor) -> Tensor:
+        origin, width, _ = sampled_bin(TensorMath, geometry.aligned, axis, number)
+        return axes.sampled_weights(geometry.samples, origin, width, pixels)
 
-        own, is_own = _separable(geometry, x, regions, weigh), regions.level == number
-        pooled = own if pooled is None else torch.where(is_own[:, None, None, None], own, pooled)
-    assert pooled is not None
+    pooled = _separable(geometry, maps[0], geometry.scales[0], regions, weigh)
+    for level in range(1, len(maps)):
+        own = _separable(geometry, maps[level], geometry.scales[level], regions, weigh)
+        pooled = torch.where((regions.level == level)[:, None, None, None], own, pooled)
     return [pooled]
 
 
 def precise(geometry: Precise, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    scaled = regions._replace(boxes=regions.boxes * geometry.scales[0])
-    return [_separable(geometry, maps[0], scaled, axes.integrated_weights)]
+    return [_separable(geometry, maps[0], geometry.scales[0], regions, axes.integrated_weights)]
 
 
 def bin_mean(geometry: BinMean, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    return [
-        _separable(geometry, maps[0], regions, lambda *a: axes.whole_pixel_weights(geometry, *a))
-    ]
+    def weigh(axis: Axis, number: Tensor, pixels: Tensor) -> Any:
+        first, stop = pixel_range(TensorMath, geometry.rounding(), axis, number)
+        return ((pixels >= first) & (pixels < stop)).to(pixels.dtype) / (stop - first).clamp(min=1)
+
+    return [_separable(geometry, maps[0], geometry.scales[0], regions, weigh)]
 
 
 def _earlier_wins(earlier: tuple[Tensor, ...], later: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Of two maxima, each with its column."""
+    """Return the greater of two maxima with its column. A tie or a NaN keeps the earlier."""
     wins = ~(later[0] <= earlier[0]) & (earlier[0] == earlier[0])
     return tuple([torch.where(wins, b, a) for a, b in zip(earlier, later, strict=True)])
 
 
 def bin_max(geometry: BinMax, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    """The maxima and their argmax. Two spans of 2 ** n columns cover any bin's."""
-    x, image, scaled = maps[0], regions.image, regions.boxes * geometry.scales[0]
+    """Return the maxima and their indices. Two spans of 2 ** n columns cover any bin's."""
+    x, image, boxes = maps[0], regions.image, regions.boxes
     rows, columns = numbers(x.shape[2], image), numbers(x.shape[3], image)
     (top, bottom), (left, right) = (
-        [
-            torch.minimum(edge.long().clamp(min=0), pixels[-1] + 1)[..., 0]
-            for edge in axes.rounded_ranges(*_edges(scaled, axis), geometry.size[axis], 1)
-        ]
+        [edge.long()[..., 0] for edge in pixel_range(TensorMath, geometry.rounding(), *bins)]
         for axis, pixels in enumerate((rows, columns))
+        for bins in [_bins(geometry, boxes, axis, geometry.scales[0], pixels.to(boxes)[-1] + 1)]
     )
     values = x.detach().permute(0, 3, 2, 1)
     spans: list[tuple[Tensor, ...]] = [(values, columns[:, None, None].expand_as(values))]
@@ -162,24 +163,17 @@ def bin_max(geometry: BinMax, maps: list[Tensor], regions: Regions) -> list[Tens
 def _moved_bins(
     geometry: Deformable, boxes: Tensor, offsets: Tensor, axis: int, number: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Their origins, (K, classes, PH, PW), and their width."""
-    low, high = (edge.detach()[..., None] for edge in _edges(boxes, axis))
-    scale, moves = geometry.scales[0], offsets[:, 1 - axis :: 2]
-    if geometry.aligned:
-        start = low * scale - 0.5
-        size = (high * scale - 0.5) - start
-        width = size / geometry.size[axis]
-        return (start + (geometry.offset_scale * size) * moves) + number * width, width
-    start = axes.round_half_away(low) * scale - 0.5
-    size = (((axes.round_half_away(high) + 1) * scale - 0.5) - start).clamp(min=0.1)
-    width = size / geometry.size[axis]
-    return (number * width + start) + (moves * geometry.offset_scale) * size, width
+    """Return the bins' origins, (K, classes, PH, PW), and their width."""
+    edges = [boxes.detach()[:, edge - axis, None, None, None] for edge in (1, 3)]
+    start, size = geometry.extents(TensorMath, *edges)
+    extent, moves = (start, size, size / geometry.size[axis]), offsets[:, 1 - axis :: 2]
+    return moved_origin(geometry.aligned, extent, number, moves, geometry.offset_scale), extent[2]
 
 
 def _deformable_adaptive(
     geometry: Deformable, x: Tensor, image: Tensor, moved: list[tuple[Tensor, Tensor]]
 ) -> Tensor:
-    """As `_separable`, but every bin has weights of its own. One column of bins at a time."""
+    """Pool one column of bins at a time, by products in which each has weights of its own."""
     classes, (height, width), groups = moved[0][0].shape[1], geometry.size, geometry.groups
     down, across = (
         axes.sampled_weights(0, origin[..., None], side[..., None], numbers(x.shape[2 + axis], x))
@@ -202,7 +196,7 @@ def _deformable_adaptive(
 
 
 def deformable(geometry: Deformable, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    """The axes of the samples are (K, classes, PH, PW, rows, columns)."""
+    """Pool the moved bins, whose samples have the axes (K, classes, PH, PW, rows, columns)."""
     x, (boxes, image, _, offsets), (height, width) = maps[0], regions, geometry.size
     offsets = torch.zeros_like(boxes[:, :2, None, None]) if offsets is None else offsets
     bins = numbers(height, image)[:, None], numbers(width, image)

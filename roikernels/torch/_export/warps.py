@@ -4,14 +4,13 @@
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from roikernels._geometry import quads
 from roikernels._geometry.warps import Perspective, Rotated
-from roikernels.torch._export.axes import Samples, locate, numbers
+from roikernels.torch._export.axes import Samples, TensorMath, locate, numbers
 from roikernels.torch._export.upright import Regions, interpolate, pixel_table
 from roikernels.torch._ops.library import is_jit_tracing
 
@@ -58,20 +57,6 @@ def rotated(geometry: Rotated, maps: list[Tensor], regions: Regions) -> list[Ten
         .sum((2, 4))
         .permute(0, 3, 1, 2)
     ]
-
-
-class TensorMath:
-    """This gives the formulas of `_geometry` NumPy's functions for tensors, as ONNX has them."""
-
-    sqrt, floor, ceil = torch.sqrt, torch.floor, torch.ceil
-
-    @staticmethod
-    def fmin(values: Tensor, bound: Any) -> Tensor:
-        return torch.where(values < bound, values, bound)
-
-    @staticmethod
-    def fmax(values: Tensor, bound: Any) -> Tensor:
-        return torch.where(values > bound, values, bound)
 
 
 def as_matrices(matrix: Sequence[Tensor], is_valid: Tensor) -> Tensor:

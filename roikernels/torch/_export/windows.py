@@ -1,4 +1,4 @@
-"""The window operators. `x` is (N, C, *spatial), and a result may come with indices."""
+"""These compositions pool windows. `x` is (N, C, *spatial), and a result may come with indices."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from roikernels._inputs.windows import Adaptive, Sliding
 
 
 class Taps(NamedTuple):
-    """The windows along one axis."""
+    """This lists the cells that each window reads along one axis."""
 
-    cells: Tensor  # (outputs, taps). A tap that is off the input repeats one that is on it
+    cells: Tensor  # (outputs, taps), where a tap that is off the input repeats one that is on it
     is_real: Tensor
     counts: Tensor  # (outputs,): what a sum is divided by
 
@@ -23,7 +23,7 @@ def _span(geometry: Sliding, axis: int) -> int:
 
 
 def _padding(geometry: Sliding, axis: int, n: Any) -> tuple[Any, Any]:
-    """Before and after, such that the windows are those that fit. After is negative to crop."""
+    """Return the padding before and after in which just our windows fit. A negative one crops."""
     stride, span, after = geometry.stride[axis], _span(geometry, axis), geometry.after[axis]
     if geometry.same:
         total = span - 1 - (n - 1) % stride if stride > 1 else span - 1
@@ -57,7 +57,7 @@ def _taps(geometry: Sliding | Adaptive, axis: int, x: Tensor) -> Taps:
 
 
 def _along(x: Tensor, axis: int, taps: Taps) -> Tensor:
-    """With the taps on a new last axis."""
+    """Gather the windows along one axis, with their taps on a new last axis."""
     return x[(slice(None),) * (2 + axis) + (taps.cells,)].transpose(3 + axis, -1)
 
 
@@ -68,7 +68,7 @@ def _restored(reduced: Tensor, axis: int) -> Tensor:
 
 
 def _pooled_natively(geometry: Sliding, x: Tensor, maximum: bool) -> tuple[Tensor, bool]:
-    """And whether the divisors were right. If they were not, the results are sums."""
+    """Pool with PyTorch's function, and say whether that is final or gives sums to divide."""
     rank, kernel, stride = x.dim() - 2, list(geometry.kernel_size), list(geometry.stride)
     padding = list(geometry.before)
     is_plain = geometry.before == geometry.after and not (geometry.same or geometry.ceil_mode)
@@ -83,7 +83,7 @@ def _pooled_natively(geometry: Sliding, x: Tensor, maximum: bool) -> tuple[Tenso
             [0] * rank,
             False,
         )
-    if maximum and rank == 1:  # PyTorch's own would fix the length of a graph's input
+    if maximum and rank == 1:  # max_pool1d would fix the length of a graph's input.
         sizes = [1, *kernel], [1, *stride], [0, *padding], [1, *geometry.dilation]
         return functional.max_pool2d(x[:, :, None], *sizes)[:, :, 0], True
     if maximum:
