@@ -144,7 +144,9 @@ def runs_of(bins: MovedBins, box: int, sides: Size, most: int) -> Iterator[Moved
         skipped = np.stack(np.divmod(numbers, across)[::-1], axis=1) * RUN
         taken, own = np.minimum(near - skipped, RUN).astype(np.int64), np.full(len(numbers), box)
         frames = Frames(
-            *[field[own] for field in bins.frames[:3]],
+            bins.frames.start[own],
+            bins.frames.size[own],
+            bins.frames.bin[own],
             np.tile(step, (len(own), 1)),
             np.tile(count, (len(own), 1)),
             taken,

@@ -1,4 +1,4 @@
-"""The compositions in plain PyTorch, run on a CPU that passes for a device without our kernels."""
+"""The compositions run in plain PyTorch, on a CPU that passes for a device without our kernels."""
 
 import warnings
 from contextlib import contextmanager
@@ -38,7 +38,6 @@ def test_results(name, dtype):
     assert_agrees(call, results, 1e-9 if dtype == "float64" else 1e-4)
 
 
-@pytest.mark.slow
 @for_each(VARIANTS)
 def test_gradients(name):
     call = example(name, "float64")
@@ -61,9 +60,24 @@ def test_box_gradients_at_whole_and_tiny_coordinates(name):
     np.testing.assert_allclose(boxes.grad, call.expected_gradients(call.upstream())[1], atol=1e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("channel_axis", [1, -1])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@for_each(["roi_pool", "max_pool", "adaptive_max_pool"])
+def test_the_first_of_equal_maxima_gets_the_gradient(name):
+    options = {} if name == "roi_pool" else {"return_indices": True}
+    call = example(name, **options).map_x(np.round)
+    x, *others = inputs_of(call)
+
+    def gradient():
+        return torch.autograd.grad(Model(call)(x.requires_grad_(), *others)[0].sum(), x)
+
+    with elsewhere():
+        got = gradient()
+    torch.testing.assert_close(got, gradient())
+
+
+@pytest.mark.parametrize("channel_axis", [pytest.param(1, marks=pytest.mark.slow), -1])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 @for_cases()
 def test_types_and_memory_order(case, dtype, channel_axis):
     def run():
@@ -168,13 +182,12 @@ def test_a_decomposed_program_on_other_sizes(case):
     assert_agrees(call, program(*inputs_of(call)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("column", "value"), [(0, 2), (0, 0.5), (2, np.nan), (3, 1e30)])
 def test_a_bad_box_on_the_device_spoils_only_itself(column, value):
-    call = example("prroi_pool")
-    x, boxes = inputs_of(call)
+    x, boxes = inputs_of(example("prroi_pool"))
     boxes[3, column] = value
-    (got,) = decomposed(call).module()(x.requires_grad_(), boxes)
+    pool = rkt.decompositions()[torch.ops.roikernels.prroi_pool_forward.default]
+    got = pool(x.requires_grad_(), boxes, [], None, None, [2, 3], 0.5, False, 1, True, True)
     assert got.isnan().flatten(1).all(1).tolist() == [k == 3 for k in range(len(boxes))]
     assert torch.autograd.grad(got, x, torch.ones_like(got))[0].isfinite().all()
 

@@ -45,7 +45,7 @@ def interpolate(read: Callable[[Tensor, Tensor], Tensor], down: Samples, across:
     return torch.where((down.kept & across.kept)[..., None], upper * (1 - fall) + lower * fall, 0.0)
 
 
-def _separable(geometry: Any, x: Tensor, scale: float, regions: Regions, weigh: Any) -> Tensor:
+def _separable(geometry: Any, x: Tensor, scale: float, regions: Regions, weigh: Any) -> Any:
     """Pool with two matrix products, in which the rows of all images are one axis."""
     down, across = (
         weigh(*_bins(geometry, regions.boxes, axis, scale, pixels[-1] + 1), pixels)
@@ -73,13 +73,12 @@ def _align_stated(geometry: Align, maps: list[Tensor], regions: Regions) -> Tens
     scale = axes.constants(geometry.scales, boxes)[level, None, None]
     down, across = (
         axes.stated_samples(
-            *sampled_bin(TensorMath, geometry.aligned, *_bins(geometry, boxes, axis, scale, None))[
-                :2
-            ],
-            geometry.samples,
-            lasts[axis][level, None, None].to(boxes.dtype),
+            origin, width, geometry.samples, lasts[axis][level, None, None].to(boxes.dtype)
         )
         for axis in (0, 1)
+        for origin, width, _ in [
+            sampled_bin(TensorMath, geometry.aligned, *_bins(geometry, boxes, axis, scale, None))
+        ]
     )
     first, width = (value[:, None, None, None, None] for value in (first, lasts[1][level] + 1))
     samples = interpolate(
