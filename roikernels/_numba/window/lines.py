@@ -1,4 +1,4 @@
-"""Windows in two passes: down the columns into padded lines, and then along those.
+"""This kernel pools in two passes: down the columns into padded lines, then along those.
 
     line[oh, w] = reduce over the rows h of window oh of x[h, w]
     out[oh, ow] = reduce over the columns w of window ow of line[oh, w]
@@ -45,21 +45,22 @@ from roikernels._numba.window.rows import (
     volume_start,
 )
 
-RADIX = 4  # spans that one pass takes in
+RADIX = 4  # One pass joins this many spans.
 _ROWS_AT_ONCE = 8
 
 
 class Lines(NamedTuple):
-    """The second pass has stages, each of which reduces some offsets from every place in a line.
+    """This lays out the second pass, whose stages each reduce some offsets all along a line.
 
     All but the last write their results one line further back, over lines that are done with.
     """
 
     pitch: int
-    stages: HostArray  # rows of: how far it falls short of the line's end, its taps, their offsets
-    picks: HostArray  # if any, the places that are gathered for the last stage
-    step: int  # 1 to 4 between the last stage's lanes, or 0 if they hold one output's channels
-    shares_rows: bool  # every window of a block starts before the first one ends
+    # Each row has a stage's shortfall from the line's end, its taps, and their offsets.
+    stages: HostArray
+    picks: HostArray  # These positions, if any, are gathered for the last stage.
+    step: int  # The last stage's lanes are 1 to 4 apart, or 0 if they hold one output's channels.
+    shares_rows: bool  # If set, every window of a block starts before the first one ends.
 
 
 @inline
@@ -105,7 +106,7 @@ def _take_rows(
 
 @inline
 def _stage_of(lines: Lines, stage: int) -> tuple[int, int, int, int, int]:
-    """Its taps, where their offsets are, and the first three of those."""
+    """Return a stage's number of taps, where their offsets are, and the first three of those."""
     stages, at = lines.stages, stage * lines.stages.shape[1] + 2
     return get(stages, at - 1), at, get(stages, at), get(stages, at + 1), get(stages, at + 2)
 
@@ -120,7 +121,7 @@ def _fold(
     like: Vector,
     counts: PerAxis | None,
 ) -> Vector:
-    """One window for each lane. The lanes are as far apart as the tuple `step` is long."""
+    """Reduce one window in each lane. The lanes are `len(step)` apart."""
     taps, offsets, first, second, third = stage
     value = load_every(data, at + first, step, like)
     if taps > 1:
@@ -149,7 +150,7 @@ def pool(
     out: HostArray,
     data: HostArray,
 ) -> None:
-    """If the lanes span outputs, the last of `counts` repeats its values for every channel.
+    """Pool each block. If the lanes span outputs, `counts[2]` repeats for every channel.
 
     The lines have the type of `empty`, and the last stage that of `last_type`. `apart` is as long
     as any `lines.step` over 1.
@@ -162,14 +163,16 @@ def pool(
     first_line = line_start(data) + lanes + earlier * pitch
     for item in range(first, stop):
         volume, od, top, bottom, left, right, end = item_of(plan, item)
-        origin = left * wide.stride - wide.before  # the columns of a line, padding included
+        # This is the first column of a line, padding included.
+        origin = left * wide.stride - wide.before
         columns = (right - left - 1) * wide.stride + (wide.kernel - 1) * wide.dilation + 1
         if not wide.kernel:
             origin = quotient(left * wide.length, wide.outputs)
             columns = quotient(right * wide.length - 1, wide.outputs) + 1 - origin
         before, rows = max(-origin, 0) * channels, bottom - top
         cells = min(wide.length - origin, columns) * channels - before
-        extent = columns * channels - before  # like all that follow, from a line's first cell
+        # This and all that follow count from a line's first cell.
+        extent = columns * channels - before
         start = first_line + (before + lanes - 1 & -lanes)
         d0, slices = taps_on_input(deep, od)
         corner = volume_start(strides, volume) + d0 * strides.slice + max(origin, 0) * channels

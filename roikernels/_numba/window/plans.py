@@ -1,4 +1,4 @@
-"""Sizes the work of each forward kernel, and runs it. Results are flat, as `flat` gives them."""
+"""These functions size the work of each forward kernel, and run it on flat arrays."""
 
 import math
 from functools import partial
@@ -28,18 +28,22 @@ from roikernels._numba.window.rows import (
     three_axes,
 )
 
-_BLOCK_BYTES = 2**14  # of lines: half of a core's L1 cache
-_SHARED_BYTES = 3 * 2**17  # of the lines of tall windows, which stay in the L2 cache
-_LONGEST_LINE = 2**18  # elements; a wider window is read from the input itself
-_LONG_WINDOW = 24  # cells that repay a reduction across the lanes
-_SHARED_OVERLAP = 10  # from this many windows on a row, sharing saves more than its extra pass
-_FETCH_COST, _MERGE_COST = 6, 12  # of a vector's lanes, in plain loads
-_BYTES_IN_SHORT = 257  # that can be summed in 16 bits
-_PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13  # of a global window, for threads and for exact sums
+_BLOCK_BYTES = 2**14  # A block's lines take this many bytes, which is half of a core's L1 cache.
+# Tall windows share lines of this many bytes, which stay in the L2 cache.
+_SHARED_BYTES = 3 * 2**17
+# A window with more elements than this in a row is read from the input itself.
+_LONGEST_LINE = 2**18
+_LONG_WINDOW = 24  # This many cells repay a reduction across the lanes.
+_SHARED_OVERLAP = 10  # With this many windows over a row, sharing saves more than its extra pass.
+# Fetching or merging a vector's lanes one by one costs this many plain loads.
+_FETCH_COST, _MERGE_COST = 6, 12
+_BYTES_IN_SHORT = 257  # This many bytes can be summed in 16 bits.
+# A global window is cut into such pieces, for threads and for accurate sums.
+_PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13
 
 
 class Source(NamedTuple):
-    """An input's memory and its layout. The axes are (N, C, *spatial), and strides are in bytes."""
+    """This is an input's memory and layout, with the axes (N, C, *spatial) and strides in bytes."""
 
     memory: HostArray
     shape: Shape
@@ -176,7 +180,8 @@ def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     rows = min(overlap, tall.outputs, 256) if shares_rows else 1
     budget = (_SHARED_BYTES // rows if shares_rows else _BLOCK_BYTES) // empty.itemsize // channels
     step = wide.stride if wide.kernel else math.ceil(spacing)
-    columns = max((budget - span) // step + 1, 2 * span // step - 1, 1)  # or most is overlap
+    # A narrower block would be mostly overlap.
+    columns = max((budget - span) // step + 1, 2 * span // step - 1, 1)
     columns = -(-wide.outputs // -(-wide.outputs // columns))
     pitch = (((columns - 1) * step + span) * channels // lanes + 4) * lanes
     if not shares_rows:
