@@ -1,1 +1,1 @@
-"""The CUDA back end: its runtime, and a folder for each engine."""
+"""This is the CUDA back end. It has a file for each engine, and imports CuPy at first use."""

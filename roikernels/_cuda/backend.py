@@ -1,19 +1,19 @@
-"""The CUDA back end: it chooses an engine, and the engine plans and launches kernels."""
+"""The CUDA back end chooses an engine, and the engine plans and launches kernels."""
 
 from collections.abc import Callable
 
 from roikernels._core.backend import RoiEngine, RoiJob
 from roikernels._core.device import DeviceArray, DType, Runtime, Shape
 from roikernels._core.geometry import Window
-from roikernels._cuda.bin_max.engine import BinMaxEngine
-from roikernels._cuda.copying import engine as copying
-from roikernels._cuda.overlap.engine import Overlap
-from roikernels._cuda.planes.engine import PlanesEngine
-from roikernels._cuda.points.engine import Points
-from roikernels._cuda.separable.engine import SeparableEngine
-from roikernels._cuda.warp.crop import Crop
-from roikernels._cuda.warp.engine import WarpEngine
-from roikernels._cuda.window.engine import pool
+from roikernels._cuda import copying
+from roikernels._cuda.bin_max import BinMaxEngine
+from roikernels._cuda.crop import CropEngine
+from roikernels._cuda.overlap import OverlapEngine
+from roikernels._cuda.planes import PlanesEngine
+from roikernels._cuda.points import PointsEngine
+from roikernels._cuda.separable import SeparableEngine
+from roikernels._cuda.warp import WarpEngine
+from roikernels._cuda.window import pool
 
 _ENGINES: dict[str, Callable[[Runtime, RoiJob], RoiEngine[DeviceArray]]] = {
     "separable": SeparableEngine,
@@ -25,7 +25,7 @@ _ENGINES: dict[str, Callable[[Runtime, RoiJob], RoiEngine[DeviceArray]]] = {
 
 
 class CudaBackend:
-    """The `Backend` protocol on one runtime."""
+    """This implements the `Backend` protocol on one runtime."""
 
     __slots__ = ("runtime",)
     reads_views = False
@@ -45,14 +45,14 @@ class CudaBackend:
     def roi_engine(self, job: RoiJob) -> RoiEngine[DeviceArray]:
         return _ENGINES[job.geometry.engine()](self.runtime, job)
 
-    def points(self) -> Points:
-        return Points(self.runtime)
+    def points(self) -> PointsEngine:
+        return PointsEngine(self.runtime)
 
-    def overlap(self) -> Overlap:
-        return Overlap(self.runtime)
+    def overlap(self) -> OverlapEngine:
+        return OverlapEngine(self.runtime)
 
-    def crop(self) -> Crop:
-        return Crop(self.runtime)
+    def crop(self) -> CropEngine:
+        return CropEngine(self.runtime)
 
     def window_forward(
         self,

@@ -236,15 +236,18 @@ class warp:
     # In batches of samples: what a box costs a tile beyond its own, and the least heavy tile.
     BACKWARD_WEIGHTS = (4, 48)
 
-    # Crops.
 
-    CROP_THREADS = 128
-    CROP_RESIDENT_THREADS = 1024
+class crop:
+    """These tune `crop`."""
+
+    PREPARE_THREADS = warp.PREPARE_THREADS
+    THREADS = 128
+    RESIDENT_THREADS = 1024
     # A load for each tap and channel spills at that.
-    CROP_RESIDENT_THREADS_BY_ELEMENTS = 768
+    RESIDENT_THREADS_BY_ELEMENTS = 768
     # Rows that a thread owns. They share its frame, but more leave too few blocks for a frame's
     # crops.
-    CROP_RUN = 2
+    RUN = 2
 
 
 class bin_max:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from roikernels._core.device import Kernel, Launch
-from roikernels._cuda.copying import engine as copying
+from roikernels._cuda import copying
 from roikernels._cuda.launching import c_type, ceil_div
 from roikernels._inputs import arrays
 from tests.benchmarks.workloads import as_list

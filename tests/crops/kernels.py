@@ -6,7 +6,7 @@ import roikernels
 from roikernels._core.types import is_floating
 from tests.cuda.recording import Recorder
 
-SMALL = {"warp": {"CROP_THREADS": 64, "CROP_RUN": 3}}
+SMALL = {"crop": {"THREADS": 64, "RUN": 3}}
 SHAPES = {"boxes": (10, 4), "quads": (10, 4, 2), "affine": (10, 2, 3), "projective": (10, 3, 3)}
 
 

@@ -51,7 +51,6 @@ SMALL = {
         "BACKWARD_SUM_BYTES": 16,
         "QUEUED_BOXES": 4,
         "BACKWARD_WEIGHTS": (4, 1),
-        **crops.SMALL["warp"],
     },
     "bin_max": {
         "CHANNELS_FIRST_TILE": (4, 8, 1),
@@ -69,6 +68,7 @@ SMALL = {
         "LEAST_KERNEL_FOR_LONG_RUNS": (8, 8),
     },
     **attention.SMALL,
+    **crops.SMALL,
     **overlaps.SMALL,
 }
 CRAMPED = {"reverse": True, "tuning": SMALL}

@@ -8,7 +8,7 @@ import pytest
 import roikernels
 from roikernels._core.backend import DeviceBoxes, RoiJob
 from roikernels._core.types import FLOAT32, UINT8
-from roikernels._cuda.boxes.normalise import MAX_PARTS, Boxes, normalise, plan_upright
+from roikernels._cuda.boxes import MAX_PARTS, Boxes, normalise, plan_upright
 from roikernels._cuda.launching import TYPE_NAMES
 from roikernels._geometry.align import Align
 from roikernels._geometry.warps import Perspective, Rotated

@@ -6,8 +6,8 @@ import pytest
 import roikernels
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.types import FLOAT32
-from roikernels._cuda.window.axis import Ratio, ratio
-from roikernels._cuda.window.engine import pool
+from roikernels._cuda.window import pool
+from roikernels._cuda.window.job import ratio
 from tests import reference
 from tests.cuda.recording import Recorder, launches_of
 from tests.cuda.seams import emulated
@@ -284,6 +284,6 @@ def test_positions_past_32_bits_get_wide_offsets(axis):
 
 def test_a_ratio_estimates_a_product_past_64_bits_to_within_one():
     numerator, denominator, n = 2**40 + 12345, 2**37 - 1, 2**36 + 7
-    parts = Ratio(*ratio(numerator, denominator))
-    estimate = n * parts.whole + (n * parts.scaled >> 64)
+    whole, _, _, scaled = ratio(numerator, denominator)
+    estimate = n * whole + (n * scaled >> 64)
     assert n * numerator // denominator - estimate in (0, 1)

@@ -296,7 +296,7 @@ def _extreme(sign: str, choose: Callable[..., int], best: int, others: tuple[int
     return best
 
 
-def pinned(values: tuple[Any, ...]) -> Any:
+def specialised(values: tuple[Any, ...]) -> Any:
     """The values with an `int` for each symbol, to which the program is then tied."""
     if recording.get() is None:
         return values

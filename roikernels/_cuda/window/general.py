@@ -1,58 +1,34 @@
-"""Plans window/general.cu: windows that are too few or too large for tiles."""
+"""This module launches window/general.cu, for windows that are too few or too large for tiles."""
 
-import ctypes
 import math
 
-from roikernels._core.device import Fields, filled
+from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
 from roikernels._core.types import UINT8
 from roikernels._cuda.launching import (
     WARP,
     Defines,
-    Divisor,
     Plan,
     ceil_div,
     divisor,
+    log2,
     planned,
     power_of_two_at_least,
 )
 from roikernels._cuda.replay.symbols import largest, smallest
 from roikernels._cuda.tuning import runtime as gpu
 from roikernels._cuda.tuning import window as tuning
-from roikernels._cuda.window.axis import (
+from roikernels._cuda.window.job import (
     ABSENT,
-    AxisGeometry,
+    WindowJob,
+    WindowProblem,
     geometry_fields,
     most_sources,
     needs_wide_offsets,
+    sizes,
 )
-from roikernels._cuda.window.job import WindowArrays, WindowJob, WindowProblem, sizes
 
-LARGEST_CELL_BYTES = 16  # a float64 maximum and its 64-bit argmax
-
-
-class AnyAxis(ctypes.Structure):
-    _fields_ = (
-        ("windows", AxisGeometry),
-        ("target_size", Divisor),
-        ("source_size", ctypes.c_int64),
-        ("worker_bits", ctypes.c_int64),
-    )
-
-
-class AnyParams(ctypes.Structure):
-    _fields_ = (
-        ("arrays", WindowArrays),
-        ("partials", ctypes.c_void_p),
-        ("z", AnyAxis),
-        ("y", AnyAxis),
-        ("x", AnyAxis),
-        ("packs", Divisor),
-        ("items", ctypes.c_int64),
-        ("lane_bits", ctypes.c_int32),
-        ("split_bits", ctypes.c_int32),
-        ("run_bits", ctypes.c_int32),
-    )
+LARGEST_CELL_BYTES = 16  # A float64 maximum and its 64-bit argmax take this much.
 
 
 def axis_fields(axis: WindowAxis, backward: bool, count_padding: bool) -> Fields:
@@ -60,11 +36,6 @@ def axis_fields(axis: WindowAxis, backward: bool, count_padding: bool) -> Fields
     source_size, target_size = sizes(axis, backward)
     windows = geometry_fields(axis, count_padding)
     return {"windows": windows, "source_size": source_size, "target_size": divisor(target_size)}
-
-
-def log2(value: int) -> int:
-    """Rounded down, and 0 below 1."""
-    return (value | 1).bit_length() - 1
 
 
 def share_out(sources: list[int], bits: int, first_along_x: int) -> list[int]:
@@ -80,7 +51,7 @@ def share_out(sources: list[int], bits: int, first_along_x: int) -> list[int]:
 def plan_any(
     problem: WindowProblem, is_wide: bool, long_sums: bool, long_rows: bool
 ) -> tuple[Plan, Plan]:
-    """The plans of window_any and window_finish."""
+    """Return the plans of window_any and window_finish."""
     width = problem.width(problem.inner)
     defines: Defines = {
         "WIDTH": width,
@@ -91,15 +62,16 @@ def plan_any(
         "THREADS": tuning.ANY_THREADS,
     }
     absent = axis_fields(ABSENT, False, False)
-    params = filled(AnyParams(packs=divisor(problem.inner // width)), {"z": absent, "y": absent})
+    constants = {"packs": divisor(problem.inner // width), "z": absent, "y": absent}
     first, second = (
-        problem.plan("window/general.cu", name, params, is_wide, defines)
+        problem.plan("window/general.cu", name, is_wide, defines, **constants)
         for name in ("window_any", "window_finish")
     )
     return first, second
 
 
 def launch(job: WindowJob) -> None:
+    """Share each window among enough threads and blocks to fill the GPU, and launch them."""
     runtime, problem, arrays, axes, outer, count_padding, is_wide = job
     backward, threads = problem.backward, tuning.ANY_THREADS
     width = problem.width(problem.inner)

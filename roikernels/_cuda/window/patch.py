@@ -1,67 +1,33 @@
-"""Plans window/patch.cu: the common small windows."""
+"""This module launches window/patch.cu, in which a thread owns a patch of small, common windows."""
 
-import ctypes
 from typing import NamedTuple
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
-from roikernels._cuda.launching import (
-    Defines,
-    Divisor,
-    Plan,
-    ceil_div,
-    divisor,
-    planned,
-)
+from roikernels._cuda.launching import Defines, Plan, ceil_div, divisor, planned
 from roikernels._cuda.replay.symbols import largest
 from roikernels._cuda.tuning import runtime as gpu
 from roikernels._cuda.tuning import window as tuning
-from roikernels._cuda.window.job import (
-    WindowArrays,
-    WindowJob,
-    WindowProblem,
-    counted,
-    sizes,
-)
+from roikernels._cuda.window.job import WindowJob, WindowProblem, counted, sizes
 
-COMMON_WINDOWS = ((1, 1), (2, 1), (2, 2), (3, 2), (3, 1))  # (kernel, stride)
-
-
-class PatchAxis(ctypes.Structure):
-    _fields_ = (
-        ("patches", Divisor),
-        ("source_size", ctypes.c_int64),
-        ("target_size", ctypes.c_int64),
-        ("counted_begin", ctypes.c_int64),
-        ("counted_end", ctypes.c_int64),
-    )
-
-
-class PatchParams(ctypes.Structure):
-    _fields_ = (
-        ("arrays", WindowArrays),
-        ("z", PatchAxis),
-        ("y", PatchAxis),
-        ("x", PatchAxis),
-        ("packs", Divisor),
-        ("count", ctypes.c_int64),
-    )
+COMMON_WINDOWS = ((1, 1), (2, 1), (2, 2), (3, 2), (3, 1))  # Each is (kernel, stride).
 
 
 class Stencil(NamedTuple):
-    """The windows along one axis, whatever its length."""
+    """This describes the windows along one axis, whatever its length."""
 
     kernel: int = 1
     stride: int = 1
     before: int = 0
 
     def runs(self, windows: int, backward: bool) -> tuple[int, int]:
-        """The sources and the targets that a patch of `windows` calls its own."""
+        """Return how many sources and targets a patch of `windows` owns."""
         cells = windows * self.stride
         return (windows, cells) if backward else (cells, windows)
 
 
 def suits(job: WindowJob) -> bool:
+    """Return whether every axis has one of the common windows."""
     for axis in job.axes:
         if axis[2:4] not in COMMON_WINDOWS or axis.dilation > 1 or axis.before > 1:
             return False
@@ -71,7 +37,7 @@ def suits(job: WindowJob) -> bool:
 def windows_down(
     problem: WindowProblem, z: Stencil, y: Stencil, row_results: int, row_loads: int
 ) -> int:
-    """How many windows a patch spans along y: as many as registers allow."""
+    """Return how many windows a patch spans along y, which is as many as registers allow."""
     backward = problem.backward
     with_indices = problem.has_indices and not backward
     results = tuning.PATCH_RESULTS_WITH_INDICES if with_indices else tuning.PATCH_RESULTS
@@ -86,16 +52,16 @@ def windows_down(
     return max(most, 1)
 
 
-class Row(NamedTuple):
-    """All that a plan knows of a row's length."""
+class RowShape(NamedTuple):
+    """This holds all that a plan knows of a row's length."""
 
-    across: int  # the windows of a patch
+    across: int  # A patch has this many windows along the row.
     source_vector: bool
     target_vector: bool
-    is_whole: bool  # no patch reaches past the end
+    is_whole: bool  # No patch reaches past the end.
 
 
-def row_of(problem: WindowProblem, axis: WindowAxis) -> Row:
+def row_of(problem: WindowProblem, axis: WindowAxis) -> RowShape:
     is_plane = problem.inner == 1 and problem.is_aligned
     across = int(largest(problem.width(axis.length) // axis.stride, 1)) if is_plane else 1
     source_size, target_size = sizes(axis, problem.backward)
@@ -105,7 +71,7 @@ def row_of(problem: WindowProblem, axis: WindowAxis) -> Row:
     source_run, target_run = Stencil(*axis[2:5]).runs(across, problem.backward)
     stays_inside = ceil_div(target_size, target_run) * source_run <= source_size
     divides = target_size % target_run == 0
-    return Row(
+    return RowShape(
         across,
         is_plane and source_run > 1 and stays_inside and source_size % source_run == 0,
         is_plane and target_run > 1 and divides,
@@ -115,22 +81,22 @@ def row_of(problem: WindowProblem, axis: WindowAxis) -> Row:
 
 @planned
 def plan_patch(
-    problem: WindowProblem, is_wide: bool, row: Row, *axes: tuple[int, ...]
+    problem: WindowProblem, is_wide: bool, row: RowShape, *axes: tuple[int, ...]
 ) -> tuple[Plan, list[tuple[str, int]], int]:
-    """The plan, each axis's field and a patch's targets along it, and the threads of one patch.
+    """Return the plan, each axis's name with a patch's targets along it, and a patch's threads.
 
     `axes` are the fields of each `Stencil`.
     """
-    rank, backward = len(axes), problem.backward
-    z, y, x = stencils = [Stencil()] * (3 - rank) + [Stencil(*axis) for axis in axes]
+    dimensions, backward = len(axes), problem.backward
+    z, y, x = stencils = [Stencil()] * (3 - dimensions) + [Stencil(*axis) for axis in axes]
     width, (across, source_vector, target_vector, is_whole) = problem.width(problem.inner), row
     source_run, target_run = x.runs(across, backward)
     row_loads = (1 if source_vector else source_run) + x.kernel - x.stride
-    down = windows_down(problem, z, y, target_run * width, row_loads) if rank > 1 else 1
-    # With more loads than fit in registers, a promise of any makes the compiler spill. 0 is none.
-    is_heavy = problem.source.itemsize == 8 or (rank == 3 and width == tuning.WIDTH)
+    down = windows_down(problem, z, y, target_run * width, row_loads) if dimensions > 1 else 1
+    # With more loads than fit in registers, a launch bound would make the compiler spill.
+    is_heavy = problem.source.itemsize == 8 or (dimensions == 3 and width == tuning.WIDTH)
     defines: Defines = {
-        "RANK": rank,
+        "RANK": dimensions,
         "CHANNELS_LAST": int(problem.inner > 1),
         "WIDTH": width,
         "SOURCE_VECTOR": int(source_vector),
@@ -145,9 +111,8 @@ def plan_patch(
         defines.update(zip(keys, (*stencil, windows), strict=True))
         targets.append((name.lower(), stencil.runs(windows, backward)[1]))
     packs = problem.inner // width
-    params = PatchParams(packs=divisor(packs))
-    plan = problem.plan("window/patch.cu", "window_patch", params, is_wide, defines)
-    return plan, targets[-rank:], packs
+    plan = problem.plan("window/patch.cu", "window_patch", is_wide, defines, packs=divisor(packs))
+    return plan, targets[-dimensions:], packs
 
 
 def launch(job: WindowJob) -> None:

@@ -1,13 +1,10 @@
-"""Plans window/whole.cu: windows that are whole planes, or long runs of a signal."""
-
-import ctypes
+"""This module launches window/whole.cu, for windows that are whole planes or long runs in 1-D."""
 
 from roikernels._core.device import Fields
 from roikernels._core.geometry import WindowAxis
 from roikernels._cuda.launching import (
     WARP,
     Defines,
-    Divisor,
     Plan,
     ceil_div,
     divisor,
@@ -18,32 +15,22 @@ from roikernels._cuda.launching import (
 from roikernels._cuda.replay.symbols import smallest
 from roikernels._cuda.tuning import runtime as gpu
 from roikernels._cuda.tuning import window as tuning
-from roikernels._cuda.window.axis import (
-    AxisGeometry,
+from roikernels._cuda.window.job import (
+    WindowJob,
+    WindowProblem,
     geometry_fields,
     most_sources,
     needs_wide_offsets,
 )
-from roikernels._cuda.window.job import WindowArrays, WindowJob, WindowProblem
-
-
-class GlobalParams(ctypes.Structure):
-    _fields_ = (
-        ("arrays", WindowArrays),
-        ("windows", AxisGeometry),
-        ("cells", Divisor),
-        ("outputs", Divisor),
-        ("packs", Divisor),
-        ("count", ctypes.c_int64),
-        ("lane_bits", ctypes.c_int32),
-    )
 
 
 def is_global(axis: WindowAxis) -> bool:
+    """Return whether one window covers exactly the whole axis."""
     return axis.kernel == axis.length and axis.outputs == axis.dilation == 1 and not axis.before
 
 
 def suits(job: WindowJob) -> bool:
+    """Return whether these kernels serve a job, in which up to a warp reduces each window."""
     problem, axis = job.problem, job.axes[0]
     if len(job.axes) > 1 or axis.dilation > 1:
         return False
@@ -76,8 +63,8 @@ def plan_global(
         "THREADS": tuning.GLOBAL_THREADS,
     }
     name = "global_backward" if problem.backward else "global_forward"
-    params = GlobalParams(packs=divisor(ceil_div(problem.inner, width)))
-    return problem.plan("window/whole.cu", name, params, is_wide, defines), width
+    packs = divisor(ceil_div(problem.inner, width))
+    return problem.plan("window/whole.cu", name, is_wide, defines, packs=packs), width
 
 
 def launch(job: WindowJob) -> None:

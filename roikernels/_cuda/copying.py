@@ -1,6 +1,5 @@
-"""Launches copying/copy.cu: casts, odd strides, transpositions and zero fills."""
+"""This engine casts, restrides, transposes and zeroes arrays with kernels_cu/copying/."""
 
-import ctypes
 import math
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ from roikernels._core.layout import dense_strides
 from roikernels._cuda.launching import (
     VECTOR_BYTES,
     Defines,
-    Divisor,
     Plan,
     alignment,
     c_type,
@@ -23,34 +21,17 @@ from roikernels._cuda.replay.symbols import largest, smallest
 from roikernels._cuda.tuning import copying as tuning
 from roikernels._cuda.tuning import runtime as gpu
 
-MAX_AXES = 6
-
-
-class CopyParams(ctypes.Structure):
-    _fields_ = (
-        ("source", ctypes.c_void_p),
-        ("target", ctypes.c_void_p),
-        ("count", ctypes.c_int64),
-        ("columns", ctypes.c_int64),
-        ("rows", ctypes.c_int64),
-        ("source_strides", ctypes.c_int64 * MAX_AXES),
-        ("target_strides", ctypes.c_int64 * MAX_AXES),
-        ("sizes", Divisor * MAX_AXES),
-    )
-
-
-class ZeroParams(ctypes.Structure):
-    _fields_ = (("target", ctypes.c_void_p), ("bytes", ctypes.c_int64))
-
 
 class Axis(NamedTuple):
-    target_stride: int  # in elements
-    source_stride: int  # in bytes
+    """This is one axis of a copy. The target's stride is in elements and the source's in bytes."""
+
+    target_stride: int
+    source_stride: int
     size: int
 
 
 def merged_axes(shape: Shape, source: Shape, target: Shape, target_itemsize: int) -> list[Axis]:
-    """The fewest axes that describe a copy, the target's innermost first."""
+    """Return the fewest axes that describe a copy, with the target's innermost first."""
     axes: list[Axis] = []
     for to, step, size in sorted(zip(target, source, shape, strict=True)):
         if size == 1:
@@ -72,9 +53,9 @@ def plan_copy(
     is_broadcast: bool,
     is_aligned: bool,
 ) -> Plan:
-    """`types` are those of the source and the target."""
+    """Plan the kernel `name`. `types` are those of the source and the target."""
     source, target = types
-    # A plain copy moves bits, so types of one size share a kernel.
+    # A copy without a cast moves bits, so types of one size share a kernel.
     bits = f"uint{8 * source.itemsize}"
     defines: Defines = {
         "SOURCE": bits if source == target else c_type(source),
@@ -88,7 +69,7 @@ def plan_copy(
         "BROADCAST": int(is_broadcast),
         "ALIGNED": int(is_aligned),
     }
-    return Plan("copying/copy.cu", name, defines, CopyParams())
+    return Plan("copying/copy.cu", name, defines)
 
 
 def copy(runtime: Runtime, source: DeviceArray, target: DeviceArray) -> None:
@@ -104,7 +85,7 @@ def copy(runtime: Runtime, source: DeviceArray, target: DeviceArray) -> None:
         name, tiled = "transpose", (inner, axes.pop(across))
         fields["columns"], fields["rows"] = inner.size, tiled[1].size
         axes[:1] = [axis._replace(size=ceil_div(axis.size, tile)) for axis in tiled]
-        axes += [Axis(0, 0, 1)] * (3 - len(axes))  # so that one image takes no other kernel
+        axes += [Axis(0, 0, 1)] * (3 - len(axes))  # One image then needs no kernel of its own.
     else:
         name, most = "copy", vector_width(target.dtype.itemsize, alignment(target.pointer))
         if is_aligned and inner.source_stride == item:
@@ -122,7 +103,7 @@ def copy(runtime: Runtime, source: DeviceArray, target: DeviceArray) -> None:
 
 
 def reordered(runtime: Runtime, source: DeviceArray, channels_last: bool) -> DeviceArray:
-    """A copy of a dense map in the other order, which is `channels_last`."""
+    """Return a copy of a map with its channels last or first in memory."""
     shape, dtype = source.shape, source.dtype
     target = runtime.empty(shape, dtype, dense_strides(shape, dtype.itemsize, channels_last))
     copy(runtime, source, target)
@@ -131,7 +112,7 @@ def reordered(runtime: Runtime, source: DeviceArray, channels_last: bool) -> Dev
 
 @planned
 def plan_zero() -> Plan:
-    return Plan("copying/zero.cu", "zero", {"THREADS": tuning.THREADS}, ZeroParams())
+    return Plan("copying/zero.cu", "zero", {"THREADS": tuning.THREADS})
 
 
 def zero(runtime: Runtime, target: DeviceArray) -> None:

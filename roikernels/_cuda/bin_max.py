@@ -1,18 +1,14 @@
-"""roi_pool: plans and launches bin_max/forward.cu and bin_max/backward.cu."""
+"""This engine runs roi_pool with the kernels of kernels_cu/bin_max/."""
 
-import ctypes
 import math
 from typing import Any
 
 from roikernels._core.backend import RoiJob
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.types import FLOAT64, INT64, sum_type
-from roikernels._cuda.boxes.normalise import BoxList, upright_boxes
-from roikernels._cuda.boxes.problem import Problem, problem_of
-from roikernels._cuda.boxes.tiling import TILED_FIELDS, Tiling, Weights, has_long_sums
+from roikernels._cuda.boxes import Problem, problem_of, upright_boxes
 from roikernels._cuda.launching import (
     WARP,
-    Divisor,
     Plan,
     alignment,
     c_type,
@@ -21,56 +17,30 @@ from roikernels._cuda.launching import (
     planned,
     vector_width,
 )
+from roikernels._cuda.tiles import Tiling, Weights, has_long_sums
 from roikernels._cuda.tuning import bin_max as tuning
 
 
-class BinGrid(ctypes.Structure):
-    _fields_ = (
-        ("boxes", BoxList),
-        *[(name, ctypes.c_int32) for name in ("height", "width")],
-        ("scale", ctypes.c_double),
-        ("channels", ctypes.c_int64),
-        *[(name, ctypes.c_int32) for name in ("bins_y", "bins_x")],
-    )
-
-
-class BinMaxParams(ctypes.Structure):
-    _fields_ = (
-        ("grid", BinGrid),
-        *[(name, ctypes.c_void_p) for name in ("map", "out", "argmax")],
-        *[(name, Divisor) for name in ("bins_x", "bins_y", "packs")],
-        ("count", ctypes.c_int64),
-    )
-
-
-class BinMaxBackwardParams(ctypes.Structure):
-    _fields_ = (
-        *TILED_FIELDS,
-        ("grid", BinGrid),
-        *[(name, ctypes.c_void_p) for name in ("grad", "argmax", "grad_map")],
-        ("width", Divisor),
-    )
-
-
-def _plan(problem: Problem, file: str, params: Any, **more: str | int) -> Plan:
+def _plan(problem: Problem, file: str, constants: Fields, **more: str | int) -> Plan:
     geometry = problem.geometry
-    params.grid = BinGrid(BoxList(), 0, 0, geometry.scales[0], problem.channels, *geometry.size)
+    grid = {"scale": geometry.scales[0], "channels": problem.channels}
+    grid["bins_y"], grid["bins_x"] = geometry.size
     defines = problem.defines(THREADS=tuning.THREADS, **more)
-    return Plan(f"bin_max/{file}.cu", f"bin_max_{file}", defines, params)
+    return Plan(f"bin_max/{file}.cu", f"bin_max_{file}", defines, grid=grid, **constants)
 
 
 @planned
 def plan_forward(
     problem: Problem, dtype: DType, has_argmax: bool, index: DType, aligned_to: int
 ) -> tuple[Plan, int]:
-    """The last result is the threads of one box."""
+    """Return the plan and the number of threads that each box takes."""
     channels, owned = problem.channels, tuning.CHANNELS
     if problem.channels_last:
         itemsize = dtype.itemsize if aligned_to == 16 else 16
         owned = vector_width(itemsize, aligned_to, channels, owned)
     packs = ceil_div(channels, owned)
-    params = BinMaxParams(packs=divisor(packs))
-    params.bins_y, params.bins_x = map(divisor, problem.geometry.size)
+    params = {"packs": divisor(packs)}
+    params["bins_y"], params["bins_x"] = map(divisor, problem.geometry.size)
     types = {"ELEMENT": c_type(dtype), "INDEX": c_type(index)}
     plan = _plan(problem, "forward", params, **types, OWNED=owned, WRITES_ARGMAX=int(has_argmax))
     return plan, math.prod(problem.geometry.size) * packs
@@ -80,6 +50,7 @@ def plan_forward(
 def plan_backward(
     problem: Problem, source: DType, index: DType, target: DType, long_sums: bool
 ) -> tuple[Plan, Tiling]:
+    """Return the plan and its tiling of the gradient."""
     geometry, channels, _, channels_last, _ = problem
     shape = tuning.CHANNELS_LAST_TILE if channels_last else tuning.CHANNELS_FIRST_TILE
     tile, owned = shape[:2], shape[2]
@@ -87,7 +58,7 @@ def plan_backward(
     plan = _plan(
         problem,
         "backward",
-        BinMaxBackwardParams(),
+        {},
         SOURCE=c_type(source),
         INDEX=c_type(index),
         TARGET=c_type(target),
@@ -102,7 +73,7 @@ def plan_backward(
 
 
 class BinMaxEngine:
-    """The `RoiEngine` protocol for roi_pool."""
+    """This implements `RoiEngine` for roi_pool."""
 
     __slots__ = ("bins", "boxes", "job", "memory", "problem", "runtime")
 

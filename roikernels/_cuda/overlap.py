@@ -1,6 +1,5 @@
-"""Overlaps and suppression: plans and launches the kernels of overlap/."""
+"""This engine computes IoU and NMS, upright or rotated, with kernels_cu/overlap/."""
 
-import ctypes
 from typing import Any, NamedTuple
 
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime, aligned
@@ -8,12 +7,11 @@ from roikernels._core.overlap import PairJob, SweepJob
 from roikernels._core.types import INT64, UINT8
 from roikernels._cuda.launching import (
     WARP,
-    Constant,
     Defines,
-    Divisor,
     Plan,
     c_type,
     ceil_div,
+    constant,
     divisor,
     planned,
     type_code,
@@ -22,7 +20,7 @@ from roikernels._cuda.replay.symbols import smallest
 from roikernels._cuda.tuning import overlap as tuning
 
 _ENTRY_BYTES = 8
-# The workspace's arrays that have one item for each box, and the bytes of those that never differ.
+# These arrays of the workspace take this many bytes for each box. A record's size varies.
 _PER_BOX = {
     "sorted_keys": 8,
     "sorted_boxes": 4,
@@ -36,34 +34,9 @@ _PER_BOX = {
 }
 
 
-class Rows(ctypes.Structure):
-    _fields_ = (
-        ("first", ctypes.c_void_p),
-        *[(name, ctypes.c_int64) for name in ("row_stride", "step")],
-        *[(name, ctypes.c_int32) for name in ("type", "is_plain")],
-    )
-
-
-class TableParams(ctypes.Structure):
-    _fields_ = (
-        *[(name, Rows) for name in ("boxes", "others")],
-        ("out", ctypes.c_void_p),
-        *[(n, ctypes.c_int32) for n in ("rows", "columns", "turn", "over_first", "tile_rows")],
-        *[(name, Divisor) for name in ("tile_columns", "tiles_across")],
-        ("tiles", ctypes.c_int64),
-    )
-
-
-class Candidates(ctypes.Structure):
-    _fields_ = (
-        *[(name, Rows) for name in ("boxes", "scores", "groups")],
-        *[(name, ctypes.c_void_p) for name in (*_PER_BOX, "entries", "kept", "found")],
-        ("threshold", Constant),
-        *[(n, ctypes.c_int32) for n in ("count", "size", "turn", "keeps_bad", "start", "stop")],
-    )
-
-
 class SweepPlans(NamedTuple):
+    """This holds the kernels of NMS in the order in which they run."""
+
     sort: Plan
     rank: Plan
     clashes: Plan
@@ -71,7 +44,7 @@ class SweepPlans(NamedTuple):
 
 
 def _rows(array: DeviceArray, real: DType) -> tuple[int, ...]:
-    """The values of a `Rows`."""
+    """Return the fields of a `Rows`, by which a kernel reads an array of any type and strides."""
     first, row_stride, step = array.pointer, array.strides[0], array.strides[-1]
     is_plain = array.dtype == real and (first | row_stride | step) % real.itemsize == 0
     return first, row_stride, step, type_code(array.dtype), is_plain
@@ -79,18 +52,21 @@ def _rows(array: DeviceArray, real: DType) -> tuple[int, ...]:
 
 @planned
 def plan_table(is_rotated: bool, real: DType, working: DType, paired: bool) -> Plan:
+    """Plan the IoU of every pair of boxes, or of `paired` ones."""
     defines: Defines = {"REAL": c_type(real), "ROTATED": int(is_rotated)}
     defines.update(WORKING=c_type(working), THREADS=tuning.TABLE_THREADS)
     name = "overlap_paired" if paired else "overlap_table"
-    return Plan("overlap/table.cu", name, defines, TableParams())
+    return Plan("overlap/table.cu", name, defines)
 
 
 @planned
 def plan_sweep(is_rotated: bool, real: DType) -> SweepPlans:
+    """Plan the kernels of NMS."""
+
     def plan(file: str, name: str, threads: int, **more: str | int) -> Plan:
         defines: Defines = {"REAL": c_type(real), "ROTATED": int(is_rotated), **more}
         defines.update(WORKING=defines["REAL"], CHUNK=tuning.CHUNK, THREADS=threads)
-        return Plan(f"overlap/{file}.cu", name, defines, Candidates())
+        return Plan(f"overlap/{file}.cu", name, defines)
 
     return SweepPlans(
         plan(
@@ -103,7 +79,9 @@ def plan_sweep(is_rotated: bool, real: DType) -> SweepPlans:
     )
 
 
-class Overlap:
+class OverlapEngine:
+    """This computes overlaps and suppresses boxes on one runtime."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
@@ -117,10 +95,8 @@ class Overlap:
         fields.update(turn=job.turn or 0, over_first=job.over_first)
         if job.paired:
             return plan.launch(self.runtime, ceil_div(rows, threads), fields)
-        width, turns = (
-            smallest(columns, threads // 2),
-            rows * columns // (threads * tuning.TABLE_BLOCKS),
-        )
+        width = smallest(columns, threads // 2)
+        turns = rows * columns // (threads * tuning.TABLE_BLOCKS)
         height = smallest(threads // width * smallest(turns + 1, tuning.PAIRS_PER_THREAD), threads)
         across = ceil_div(columns, width)
         fields.update(tile_rows=height, tiles=across * ceil_div(rows, height))
@@ -130,6 +106,7 @@ class Overlap:
     def suppress(
         self, job: SweepJob, boxes: DeviceArray, scores: DeviceArray, groups: Any, kept: DeviceArray
     ) -> DeviceArray:
+        """Write the kept boxes' indices into `kept`, and return their count as a GPU array."""
         runtime, real, count, size = self.runtime, job.real, boxes.shape[0], kept.shape[0]
         plans = plan_sweep(job.turn is not None, real)
         found = runtime.empty((1,), INT64, (INT64.itemsize,))
@@ -144,7 +121,7 @@ class Overlap:
         fields: Fields = {name: memory.pointer + start for name, start in arrays}
         fields.update(boxes=_rows(boxes, real), scores=_rows(scores, real))
         fields.update(groups=() if groups is None else _rows(groups, real), kept=kept.pointer)
-        fields.update(found=found.pointer, threshold=(job.threshold, job.threshold), count=count)
+        fields.update(found=found.pointer, threshold=constant(job.threshold), count=count)
         fields.update(size=size, turn=job.turn or 0, keeps_bad=job.keeps_bad)
         if not count:
             plans.sweep.launch(runtime, 1, fields)

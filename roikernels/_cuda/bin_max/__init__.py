@@ -1,1 +1,0 @@
-"""The maximum of each bin of a box."""

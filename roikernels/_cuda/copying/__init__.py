@@ -1,1 +1,0 @@
-"""Casts, odd strides, transpositions and zero fills."""

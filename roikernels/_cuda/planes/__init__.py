@@ -1,1 +1,0 @@
-"""Position-sensitive and deformable pooling."""

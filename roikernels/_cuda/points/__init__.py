@@ -1,1 +1,0 @@
-"""Deformable attention."""

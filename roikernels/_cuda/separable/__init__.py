@@ -1,1 +1,0 @@
-"""RoIAlign on one or several maps, and Precise RoI Pooling."""

@@ -1,1 +1,0 @@
-"""Bilinear samples through a rotation or a homography."""
