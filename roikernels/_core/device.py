@@ -1,4 +1,4 @@
-"""GPU memory as the rest of the package sees it, whichever framework owns it."""
+"""This module describes GPU memory and launches, whichever framework owns the device."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
-Strides = Shape | None  # in bytes. None is C order, which frameworks allocate soonest
+# Strides are in bytes. None means C order, which frameworks allocate fastest.
+Strides = Shape | None
 DType = np.dtype[Any]
-# Values for a kernel's parameters, by name. A tuple sets a whole struct or array, with zeros after
-# its last item, and a dict some fields of a struct.
+# These are values for a kernel's parameters, by name. A tuple sets a whole struct or array, with
+# zeros after its last item, and a dict sets some fields of a struct.
 Fields = dict[str, Any]
 
 
 class Kernel(NamedTuple):
-    """One `extern "C"` entry point of a file in kernels_cu, specialised by -D options."""
+    """This names an `extern "C"` entry point of a file in kernels_cu, and its -D options."""
 
     file: str
     name: str
@@ -26,7 +27,7 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel and its launch shape, which on a GPU extends along x only."""
+    """This holds a kernel and its launch shape, which on a GPU extends along x only."""
 
     kernel: Kernel
     grid: tuple[int, int, int]
@@ -35,11 +36,12 @@ class Launch(NamedTuple):
 
 
 Launches = list[tuple[Launch, ctypes.Structure]]
-Launcher = Callable[..., None]  # takes the blocks and the shared bytes of each launch, as a pair
+# A launcher takes one (blocks, shared bytes) pair for each of its launches, and queues them all.
+Launcher = Callable[..., None]
 
 
 class Runtime(ABC):
-    """One device of one framework: its allocator and its current stream."""
+    """A runtime allocates on one device and launches on its current stream, for one framework."""
 
     device: int
 
@@ -56,30 +58,31 @@ class Runtime(ABC):
         """Queue a kernel whose only argument is `parameters`, passed by value."""
 
     def launch_with(self, launch: Launch, template: ctypes.Structure, fields: Fields) -> None:
+        """Queue a kernel on a copy of `template` with `fields` set."""
         self.launch(launch, filled(template, fields))
 
     def first_rows(self, array: "DeviceArray", count: "DeviceArray") -> Any:
-        """Wait for the one number in `count`, and give the caller that many rows of a result.
+        """Wait for the number in `count`, and return that many rows of the framework's array.
 
-        An array that only stands for memory has no framework's array, and is given whole.
+        An array that has only a shape, and no memory, is returned whole.
         """
         rows = array.owner
         return rows if isinstance(rows, DeviceArray) else rows[: count.owner.item()]
 
-    # A compiled call uses the rest, for which a framework may have quicker ways.
+    # Replays use the methods below, which a framework may override with quicker ones.
 
     def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
-        """As `empty`, for `size` bytes. Returns the framework's array and its address."""
+        """Allocate an array of `size` bytes, and return the framework's array and its address."""
         in_order = [prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         array = self.empty(shape, dtype, strides or tuple(in_order))
         return array.owner, array.pointer
 
     def reserve(self, size: int) -> tuple[Any, int]:
-        """As `allocate`, for memory that no caller sees."""
+        """Allocate a workspace, and return the object that keeps it alive and its address."""
         return self.allocate(size, (size,), np.dtype(np.uint8), None)
 
     def launcher(self, launches: Launches) -> Launcher:
-        """Do beforehand all that can be done to queue some kernels, whose parameters may change."""
+        """Return a function that queues these kernels, with their parameters as they are then."""
 
         def launch_all(*shapes: tuple[int, int]) -> None:
             for (launch, parameters), (blocks, shared) in zip(launches, shapes, strict=True):
@@ -94,7 +97,7 @@ def aligned(size: int) -> int:
 
 
 def filled(template: ctypes.Structure, fields: Fields) -> ctypes.Structure:
-    """A copy of a kernel's parameters, with some fields set."""
+    """Return a copy of a kernel's parameters with some fields set."""
     parameters = type(template).from_buffer_copy(template)
     _fill(parameters, fields)
     return parameters
@@ -109,7 +112,7 @@ def _fill(parameters: Any, fields: Fields) -> None:
 
 
 class DeviceArray:
-    """A strided view of GPU memory. `owner` is the framework's array, which keeps it alive."""
+    """This is a strided view of GPU memory, kept alive by the framework's array `owner`."""
 
     __slots__ = ("dtype", "owner", "pointer", "runtime", "shape", "strides")
 
@@ -118,7 +121,7 @@ class DeviceArray:
     ) -> None:
         self.pointer = pointer
         self.shape = shape
-        self.strides = strides  # in bytes, as NumPy's
+        self.strides = strides  # They are in bytes, as NumPy's are.
         self.dtype = dtype
         self.runtime = runtime
         self.owner = owner

@@ -1,4 +1,4 @@
-"""Turns a Kernel into something that CuPy can launch: its source, its options, its module."""
+"""This module compiles a `Kernel` with CuPy, and explains what is missing when it cannot."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from roikernels._core.device import Kernel
+from roikernels._cuda.cupy_private import compile_error, nvrtc_of
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package, and a checkout beside it.
@@ -22,13 +23,13 @@ _INSTALL = (
     "(beside PyTorch, match torch.version.cuda, which is 13 for PyPI's)."
 )
 
-_lock = threading.Lock()  # CuPy has none around its compiler
+_lock = threading.Lock()  # CuPy has no lock around its compiler.
 _modules: dict[Kernel, Any] = {}
 
 
 @cache
 def source_of(file: str) -> str:
-    """The text of a file in kernels_cu, with its own headers pasted in.
+    """Return the text of a file in kernels_cu, with its own headers pasted in.
 
     CuPy's disk cache ignores the contents of included files, so it would load stale binaries.
     """
@@ -36,7 +37,7 @@ def source_of(file: str) -> str:
 
 
 def _pasted(path: Path, includers: tuple[Path, ...]) -> str:
-    # Guards, not a list of files seen, since an #include can sit in a branch of an #if.
+    # An #include can sit in a branch of an #if, so include guards must decide what is repeated.
     name = f"{path.parent.name}/{path.name}"
     guard = "PASTED_" + re.sub(r"\W", "_", name)
     lines = [f"#ifndef {guard}", f"#define {guard}", f'#line 1 "{name}"']
@@ -52,14 +53,14 @@ def _pasted(path: Path, includers: tuple[Path, ...]) -> str:
 
 
 def options_of(kernel: Kernel) -> tuple[str, ...]:
-    """The compiler's options. A bool is written as 0 or 1, which `#if` and C++ both read."""
+    """Return the compiler's options. A bool is written as 0 or 1, which `#if` and C++ both read."""
     values = [(name, v if isinstance(v, str) else int(v)) for name, v in kernel.defines]
     return ("--std=c++17", *[f"-D{name}={value}" for name, value in values])
 
 
 @cache
 def load_cupy() -> Any:
-    """Import CuPy, or say what stands between this process and a GPU."""
+    """Import CuPy, or raise an error that says why this process cannot use a GPU."""
     try:
         import cupy
     except (ImportError, OSError) as error:
@@ -84,13 +85,16 @@ def load_cupy() -> Any:
 
 
 def _is_too_old(version: str) -> bool:
-    """CuPy 14.0 cannot pass a struct to a kernel. As in pip, 14.1.0rc1 comes before 14.1."""
+    """Return whether a version precedes 14.1, the first that can pass a struct to a kernel.
+
+    As in pip, 14.1.0rc1 precedes 14.1.
+    """
     *numbers, pre_release = _VERSION.findall(version)[0]
     return (*[int(n or 0) for n in numbers], not pre_release) < (14, 1, 0, True)
 
 
 def _require_cache_folder() -> None:
-    """Importing CuPy makes this folder, and fails if it cannot."""
+    """Raise an error if CuPy's cache folder cannot be made, since its import then fails."""
     try:
         os.makedirs(_cache_folder(), exist_ok=True)
     except OSError as error:
@@ -109,16 +113,15 @@ def _unusable_cache(error: OSError) -> RuntimeError:
 
 
 def load_function(kernel: Kernel) -> Any:
-    """The `cupy.RawKernel` for the current device, compiled or read from CuPy's disk cache."""
+    """Return the current device's `cupy.RawKernel`, compiled or read from CuPy's disk cache."""
     cupy, source = load_cupy(), source_of(kernel.file)
     with _lock:
-        _require_nvrtc()
         _require_supported_card(cupy)
         if kernel not in _modules:
             _modules[kernel] = cupy.RawModule(code=source, options=options_of(kernel))
         try:
             return _modules[kernel].get_function(kernel.name)
-        except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+        except (compile_error(cupy), RuntimeError) as error:
             if re.search("cannot open source file|could not open source|CUDA headers", str(error)):
                 raise RuntimeError(
                     f"NVRTC cannot find CUDA's headers, which CuPy does not bring. {_INSTALL}"
@@ -129,8 +132,9 @@ def load_function(kernel: Kernel) -> Any:
 
 
 def _require_supported_card(cupy: Any) -> None:
+    nvrtc_version, oldest_of_nvrtc = _load_nvrtc()
     device = cupy.cuda.Device()
-    arch, oldest_of_nvrtc = int(device.compute_capability), min(cupy.cuda.nvrtc.getSupportedArchs())
+    arch = int(device.compute_capability)
     if arch < _OLDEST_ARCH:
         raise RuntimeError(
             f"GPU {device.id} is sm_{arch}, but the kernels need sm_{_OLDEST_ARCH} (Volta) or "
@@ -138,16 +142,16 @@ def _require_supported_card(cupy: Any) -> None:
         )
     if arch < oldest_of_nvrtc:
         raise RuntimeError(
-            f"GPU {device.id} is sm_{arch}, but NVRTC {cupy.cuda.nvrtc.getVersion()[0]} compiles "
+            f"GPU {device.id} is sm_{arch}, but NVRTC {nvrtc_version} compiles "
             f"only for sm_{oldest_of_nvrtc} and later. Use CUDA 12: run `pip install "
             "'roikernels[cuda12]'` in an environment without CUDA 13's CuPy, NVRTC or PyTorch."
         )
 
 
 @cache
-def _require_nvrtc() -> None:
+def _load_nvrtc() -> tuple[int, int]:
     try:
-        load_cupy().cuda.nvrtc.getVersion()
+        return nvrtc_of(load_cupy())
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
             f"The kernels are compiled by NVRTC, which CuPy could not load ({error}). {_INSTALL}"

@@ -1,4 +1,4 @@
-"""Memory, streams and launches through CuPy. Every GPU call passes here, so it is kept lean."""
+"""This module allocates and launches through CuPy. Every GPU call passes here, so it is lean."""
 
 import ctypes
 import threading
@@ -25,35 +25,28 @@ from roikernels._core.device import (
     Strides,
 )
 from roikernels._cuda.compiler import load_cupy, load_function
+from roikernels._cuda.cupy_private import BorrowedStream, linear_launch
 
-_HOST_TO_DEVICE = 1  # a cudaMemcpyKind
-
-
-StreamOf = Callable[[int], Any]  # a device's current stream
-
-
-class _Stream:
-    """All that CuPy's launcher reads of a stream."""
-
-    __slots__ = ("ptr",)
-
-    def __init__(self, pointer: int) -> None:
-        self.ptr = pointer
+_HOST_TO_DEVICE = 1  # This is cudaMemcpyHostToDevice.
+StreamOf = Callable[[int], Any]  # It returns a device's current stream.
 
 
 class _Function:
-    """One kernel on one device."""
+    """This holds one kernel, loaded on one device."""
 
     __slots__ = ("call", "parameter_type", "raw", "shared_bytes")
 
     def __init__(self, raw: Any, parameter_bytes: int) -> None:
         self.raw = raw
-        self.call = raw.kernel.linear_launch  # a quarter quicker than calling with a grid
+        self.call = linear_launch(raw)
         self.parameter_type = np.dtype([("bytes", np.void, parameter_bytes)])
         self.shared_bytes = 0
 
     def arguments(self, parameters: Any) -> tuple[np.void]:
-        """CuPy passes a `np.void` by value. One with a field is a view, not a copy."""
+        """Return a view of the struct as a `np.void`, which CuPy passes by value.
+
+        A void type without a field would give a copy, which would miss later changes.
+        """
         return (np.frombuffer(parameters, self.parameter_type)[0],)
 
     def allow_shared(self, size: int) -> None:
@@ -68,7 +61,7 @@ _opt_in_lock = threading.Lock()
 
 
 class _Staging(NamedTuple):
-    """Pinned host memory, which a stream is reading until `copied` is done."""
+    """This holds pinned host memory, which a stream is reading until `copied` is done."""
 
     pointer: int
     view: memoryview
@@ -76,7 +69,7 @@ class _Staging(NamedTuple):
 
 
 class CupyRuntime(Runtime):
-    """One device, with CuPy's allocator and CuPy's current stream on that device."""
+    """This runs on one device with CuPy's allocator and CuPy's current stream there."""
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -84,7 +77,7 @@ class CupyRuntime(Runtime):
         self._current_device = self._cupy.cuda.runtime.getDevice
         self._current_stream = self._cupy.cuda.get_current_stream
         self._allocate, self._ndarray = self._cupy.cuda.alloc, self._cupy.ndarray
-        self._staging: deque[_Staging] = deque()  # the longest unused first
+        self._staging: deque[_Staging] = deque()  # The least recently used comes first.
         self._staging_lock = threading.Lock()
         self._functions: dict[Kernel, _Function] = {}
 
@@ -95,11 +88,11 @@ class CupyRuntime(Runtime):
     def allocate(self, size: int, shape: Shape, dtype: DType, strides: Strides) -> tuple[Any, int]:
         is_current = self._current_device() == self.device
         memory = self._allocate(size) if is_current else self.reserve(size)[0]
-        # CuPy makes an array soonest from a scalar type.
+        # CuPy makes an array fastest from a scalar type.
         return self._ndarray(shape, dtype.type, memory, strides), memory.ptr
 
     def reserve(self, size: int) -> tuple[Any, int]:
-        """A `cupy.ndarray` costs more than its memory does."""
+        """Allocate bare memory, since making a `cupy.ndarray` costs more than its memory does."""
         if self._current_device() != self.device:
             with self._cupy.cuda.Device(self.device):
                 return self.reserve(size)
@@ -130,6 +123,7 @@ class CupyRuntime(Runtime):
         return DeviceArray(memory.ptr, host.shape, host.strides, host.dtype, self, memory)
 
     def _take_staging(self, size: int) -> _Staging:
+        """Return idle pinned memory of at least `size` bytes, reusing an earlier upload's."""
         with self._staging_lock:
             while self._staging and self._staging[0].copied.done:
                 staging = self._staging.popleft()
@@ -155,7 +149,8 @@ class CupyRuntime(Runtime):
                     function.allow_shared(shared_bytes)
                 call(blocks * threads, arguments, shared_bytes, threads, stream)
 
-        def launch_all(*shapes: tuple[int, int]) -> None:  # recursion would make it a cycle
+        # Calling itself on the other device would make this closure a reference cycle.
+        def launch_all(*shapes: tuple[int, int]) -> None:
             if current_device() == device:
                 return launch_here(shapes)
             with self._cupy.cuda.Device(device):
@@ -164,7 +159,7 @@ class CupyRuntime(Runtime):
         return launch_all
 
     def _prepared(self, launch: Launch, parameters: ctypes.Structure) -> tuple[Any, ...]:
-        """CuPy's launcher and its arguments, which follow later changes to `parameters`."""
+        """Load a kernel, and return it with its launcher, its arguments and its block size."""
         kernel, grid, block, _ = launch
         assert grid[1:] == block[1:] == (1, 1)
         function = self._functions.get(kernel)
@@ -181,7 +176,7 @@ def cupy_runtime(device: int) -> CupyRuntime:
 
 
 def wrap_cupy(array: Any, name: str = "") -> DeviceArray:
-    """View a `cupy.ndarray`."""
+    """Return a view of a `cupy.ndarray`."""
     data = array.data
     runtime = cupy_runtime(data.device_id)
     return DeviceArray(data.ptr, array.shape, array.strides, array.dtype, runtime, array)
@@ -204,5 +199,7 @@ def on_external_stream(pointer: int, device: int) -> Iterator[None]:
 def launcher_on_stream(
     launches: Launches, device: int, pointer_of: Callable[[int], int]
 ) -> Launcher:
-    """For another framework's current stream, whose pointer it gives for a device."""
-    return cupy_runtime(device).launcher(launches, lambda device: _Stream(pointer_of(device)))
+    """Return a launcher on another framework's current stream, which `pointer_of` gives."""
+    return cupy_runtime(device).launcher(
+        launches, lambda device: BorrowedStream(pointer_of(device))
+    )

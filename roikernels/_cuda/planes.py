@@ -86,7 +86,7 @@ def _forward_defines(problem: Problem, feature: DType, result: DType, **more: in
 def plan_direct(problem: Problem, offsets: Shape, feature: DType, result: DType) -> Plan:
     """Plan the forward kernel that reads each bin from global memory."""
     # The staged kernel is compiled beside it, and must still fit sm_75.
-    shape = {"THREADS": tuning.PLANES_THREADS, "RESIDENT_BLOCKS": 1, "DEPTH": 1}
+    shape = {"THREADS": tuning.THREADS, "RESIDENT_BLOCKS": 1, "DEPTH": 1}
     defines = _forward_defines(problem, feature, result, **shape)
     planes = counts_of(problem, offsets).planes
     return Plan("planes/forward.cu", "pool_direct", defines, planes=planes)
@@ -114,12 +114,12 @@ def plan_staged(
         problem,
         feature,
         result,
-        THREADS=tuning.PLANES_STAGED_THREADS if depth > 1 else tuning.UNSHARED_STAGED_THREADS,
-        RESIDENT_BLOCKS=problem.resident_blocks(tuning.PLANES_RESIDENT_BLOCKS),
+        THREADS=tuning.STAGED_THREADS if depth > 1 else tuning.UNSHARED_STAGED_THREADS,
+        RESIDENT_BLOCKS=problem.resident_blocks(tuning.STAGED_RESIDENT_BLOCKS),
         DEPTH=depth,
     )
     sets = ceil_div(counts.stacks(depth), stacks)
-    wanted = tuning.PLANES_RESIDENT_BLOCKS * gpu.MULTIPROCESSORS // (images * sets)
+    wanted = tuning.STAGED_RESIDENT_BLOCKS * gpu.MULTIPROCESSORS // (images * sets)
     turns = max(min(useful_turns, wanted), 1)
     constants = {"planes": counts.planes, "turns": turns, "shift": log2(stacks)}
     plan = Plan("planes/forward.cu", "pool_staged", defines, **constants)
@@ -193,8 +193,8 @@ def plan_geometry(
         AXIS=problem.geometry.cuda_axis,
         FEATURE=c_type(feature),
         GRAD=c_type(grad),
-        THREADS=tuning.PLANES_THREADS,
-        RESIDENT_BLOCKS=problem.resident_blocks(tuning.PLANES_GEOMETRY_RESIDENT_BLOCKS),
+        THREADS=tuning.THREADS,
+        RESIDENT_BLOCKS=problem.resident_blocks(tuning.GEOMETRY_RESIDENT_BLOCKS),
     )
     planes = counts_of(problem, offsets).planes
     plan = Plan("planes/geometry_gradient.cu", "planes_geometry", defines, planes=planes)
@@ -203,7 +203,7 @@ def plan_geometry(
 
 @planned
 def plan_largest(real: DType) -> Plan:
-    defines: Defines = {"REAL": c_type(real), "THREADS": tuning.PLANES_THREADS}
+    defines: Defines = {"REAL": c_type(real), "THREADS": tuning.THREADS}
     return Plan("planes/largest_offsets.cu", "largest_offsets", defines)
 
 
@@ -227,7 +227,7 @@ class PlanesEngine:
         plane_bytes = height * width * x.dtype.itemsize
         bins = self.job.output_shape[0] * self.counts.bins_per_plane
         is_dense = 0 < images * plane_bytes <= bins * tuning.STAGED_BYTES_PER_BIN
-        if is_dense and plane_bytes <= tuning.PLANES_STAGE_BYTES:
+        if is_dense and plane_bytes <= tuning.STAGE_BYTES:
             return self._pool_staged(x, out, plane_bytes, bins)
         plan = plan_direct(*self.plan_key, x.dtype, out.dtype)
         count = self.job.output_shape[0] * self.counts.outputs_per_box
@@ -237,7 +237,7 @@ class PlanesEngine:
 
     def _pool_staged(self, x: DeviceArray, out: DeviceArray, plane_bytes: int, bins: int) -> None:
         runtime, problem, images = self.runtime, self.plan_key[0], x.shape[0]
-        fitting = smallest(tuning.PLANES_STAGE_BYTES // plane_bytes, tuning.MOST_STAGED_PLANES)
+        fitting = smallest(tuning.STAGE_BYTES // plane_bytes, tuning.MOST_STAGED_PLANES)
         sizes = map(
             power_of_two_at_most, (fitting, bins // (images * tuning.BINS_PER_TURN), images)
         )
@@ -275,7 +275,7 @@ class PlanesEngine:
     def _scatter(self, grad: DeviceArray, grad_x: DeviceArray) -> None:
         images, _, height, width = shape = grad_x.shape
         terms = self.job.output_shape[0] * self.counts.bins_per_plane
-        compensated = terms > tuning.PLAIN_SUM_TERMS
+        compensated = terms > tuning.UNCOMPENSATED_TERMS
         plan, tiling, pixels, shared_per_pixel = plan_scatter(
             *self.plan_key, grad.dtype, grad_x.dtype, compensated
         )
@@ -311,7 +311,7 @@ class PlanesEngine:
     def _team_shift(self, items: int, most: int) -> int:
         """Return log2 of the threads that share an item, of which `most` could have work."""
         threads = tuning.TEAM_THREADS_PER_MULTIPROCESSOR * gpu.MULTIPROCESSORS
-        return log2(smallest(threads // items, most, tuning.PLANES_THREADS))
+        return log2(smallest(threads // items, most, tuning.THREADS))
 
     def _largest_offsets(self) -> DeviceArray | None:
         """Compute each box's largest offset, which bounds the tiles that its bins can move to."""

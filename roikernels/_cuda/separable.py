@@ -173,7 +173,7 @@ def tile_shape(problem: Problem, width: int, strip: int, is_small: bool) -> Tile
         return small
     height, threads = tuning.TILE_HEIGHT, tuning.BACKWARD_THREADS
     if not problem.channels_last:
-        height, threads = tuning.PLANES_TILE_HEIGHT, tuning.PLANES_BACKWARD_THREADS
+        height, threads = tuning.CHANNELS_FIRST_TILE_HEIGHT, tuning.CHANNELS_FIRST_BACKWARD_THREADS
     sides = [tuning.TILE_WIDTH, 2 * tuning.TILE_WIDTH]
     if not problem.channels_last and width > QUAD:
         del sides[0]  # A row of a plane would be half a sector.
@@ -212,7 +212,7 @@ def plan_backward(
         CHUNKS_PER_TOTAL=tuning.CHUNKS_PER_TOTAL,
     )
     slabs = ceil_div(problem.channels // width, tile.lanes)
-    weights = Weights(*tuning.SEPARABLE_WEIGHTS, bins=prod(problem.geometry.size))
+    weights = Weights(*tuning.WEIGHTS, bins=prod(problem.geometry.size))
     block_bytes = threads * strip * width * sum_bytes
     given = problem, tile[:2], slabs, block_bytes, weights
     return [

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.attention.cases import example, on_numpy
 from tests.attention.kernels import CALLS, SMALL, attention
 from tests.backends import BACKENDS, require_emulator

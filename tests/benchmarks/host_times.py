@@ -23,7 +23,7 @@ import numpy as np
 import roikernels as rk
 from roikernels._core.layout import dense_strides
 from roikernels._cuda import cupy_runtime
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.benchmarks.workloads import LAYOUTS, ROWS, Data, as_list
 from tests.cuda import stub_driver
 

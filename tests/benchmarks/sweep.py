@@ -17,7 +17,7 @@ from roikernels._cuda import tuning
 from roikernels._cuda.compiler import load_function
 from roikernels._cuda.cupy_runtime import CupyRuntime
 from roikernels._cuda.launching import forget_plans
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.benchmarks.cases import GPU_CASES, GPU_TARGETS, arrays_of
 from tests.cuda import stub_driver
 from tests.emulator.signature import pointers_of

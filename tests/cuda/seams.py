@@ -31,7 +31,7 @@ SMALL = {
         "SMALL_MAP_ELEMENTS": 0,
         "FEW_CHANNELS_TILE": SMALL_TILE,
         "ONE_CHANNEL_TILE": SMALL_TILE,
-        "SEPARABLE_WEIGHTS": (6, 1),
+        "WEIGHTS": (6, 1),
         "CHUNKS_PER_TOTAL": 3,
     },
     "planes": {
@@ -43,7 +43,7 @@ SMALL = {
         "LEAST_HEAVY_GATHER": 1,
         "SCATTER_TILE_BYTES": 240,
         "WIDEST_SCATTER_TILE": 6,
-        "PLAIN_SUM_TERMS": 16,
+        "UNCOMPENSATED_TERMS": 16,
     },
     "warp": {
         "BACKWARD_TILE": (4, 4),

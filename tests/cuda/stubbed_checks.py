@@ -14,7 +14,7 @@ from roikernels._cuda.cupy_runtime import (
     launcher_on_stream,
     wrap_cupy,
 )
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import roikernels as rk
+from roikernels._cuda.replay import forget_calls
 from roikernels._inputs.arrays import native
 from roikernels._ops.call import Call
-from roikernels._ops.replay import forget_calls
 from tests.emulator import RUNTIME
 from tests.operators.arrays import LAYOUTS, assert_same_bits, each, leaves
 from tests.operators.calls import on_gpu

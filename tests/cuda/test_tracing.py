@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import roikernels as rk
+from roikernels._cuda.replay import forget_calls
 from roikernels._cuda.replay.symbols import NotRecordable, Program, Stage, Symbol, mapped
-from roikernels._ops import replay, tracing
+from roikernels._cuda.replay.tracing import Trace
+from roikernels._ops import replay
 from roikernels._ops.call import Call
 from tests.cuda.ledger import NAMES, Block, Ledger, Run
 from tests.operators.examples import for_each
@@ -18,7 +20,7 @@ from tests.operators.examples import for_each
 
 @pytest.fixture(autouse=True)
 def _no_history():
-    replay.forget_calls()
+    forget_calls()
 
 
 def outcome(ledger, call, joined=()):
@@ -46,7 +48,7 @@ def blocks_in(value):
 def is_replayed_as_planned(ledger, call):
     got, was_planned = outcome(ledger, call)
     workspace_bytes = ledger.workspace_bytes
-    with patch.object(replay, "gather", return_value=False):
+    with patch.object(replay, "_split", return_value=False):
         want, _ = outcome(ledger, call)
         if ledger.launches and not was_planned:
             want, _ = outcome(ledger, call, scratch_of(ledger.blocks, blocks_in(want[0])))
@@ -95,10 +97,10 @@ def test_a_detectors_changing_sizes_are_soon_all_replayed(name):
 
 def test_tracing_that_never_helps_becomes_rare():
     x = Run(Ledger(), "max_pool", 0, calm=True).array((0, 1, 8, 8))
-    with patch.object(tracing, "record", wraps=tracing.record) as record:
+    with patch.object(Trace, "compile", autospec=True, side_effect=Trace.compile) as tracing:
         for _ in range(2000):
             rk.max_pool(x, 2)
-    assert 0 < record.call_count < 40
+    assert 0 < tracing.call_count < 40
 
 
 def test_a_compiled_call_keeps_no_array_of_the_callers():

@@ -14,7 +14,7 @@ import numpy as np
 from roikernels._core.device import DeviceArray
 from roikernels._cuda import tuning as namespaces
 from roikernels._cuda.launching import forget_plans
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.emulator.build import AVAILABLE, KernelError
 from tests.emulator.memory import holds_poison
 from tests.emulator.runtime import RUNTIME, EmulatedRuntime

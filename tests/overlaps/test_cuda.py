@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from roikernels._ops.replay import forget_calls
+from roikernels._cuda.replay import forget_calls
 from tests.backends import BACKENDS, require_emulator
 from tests.cuda.recording import Recorder
 from tests.emulator import RUNTIME, emulate_cuda, on_device

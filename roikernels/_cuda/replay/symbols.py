@@ -1,8 +1,9 @@
-"""Integers that write down what is computed from them, so that planning can be compiled.
+"""This module defines symbolic integers, which write down what is computed from them.
 
 A `Symbol` stands for a size or an address. Arithmetic on it adds a line to its `Program`. Anything
-that could steer the code, such as a comparison or a use as an index, adds a guard, under which the
-program gives up. It is no `int` and has no hash, so its value cannot escape in any other way.
+that could steer the code, such as a comparison or a use as an index, adds a guard, which makes the
+program return None if the outcome differs. A symbol is no `int` and has no hash, so its value
+cannot escape in any other way.
 """
 
 import numbers
@@ -20,23 +21,23 @@ from roikernels._core.device import DType, Shape
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NAME = re.compile(r"\bv\d+\b")  # of a symbol
+_SYMBOL_NAME = re.compile(r"\bv\d+\b")
 
 
 class NotRecordable(Exception):
-    """The call launches nothing, or depends on more than the sizes and places of its arrays."""
+    """The call launches nothing, or depends on more than the sizes and addresses of its arrays."""
 
 
 class Stage(IntEnum):
-    """What a symbol waits for. Guards come in this order, so that giving up changes nothing."""
+    """This says when a value is known. Guards run in this order, so a failed one has no effect."""
 
     GIVEN = 0
-    CHECKED = 1  # host values have been read, and warned of
-    ALLOCATED = 2  # no guard waits for this
+    CHECKED = 1  # Values in host memory have been checked, which can warn.
+    ALLOCATED = 2  # No guard waits for this.
 
 
 def _arithmetic(pattern: str, function: Callable[..., int], neutral: int | None = None) -> Any:
-    """A binary method, whose result is its own symbol if the other operand is `neutral`."""
+    """Make a binary method, which returns its own symbol if the other operand is `neutral`."""
 
     def method(self: "Symbol", other: Any) -> Any:
         if not _is_operand(other):
@@ -53,6 +54,8 @@ def _reflected(pattern: str, function: Callable[..., int]) -> Any:
 
 
 def _comparison(pattern: str, function: Callable[..., bool]) -> Any:
+    """Make a method that compares the traced values, and adds a guard on the outcome."""
+
     def method(self: "Symbol", other: Any) -> Any:
         if not _is_operand(other):
             return NotImplemented
@@ -64,23 +67,23 @@ def _comparison(pattern: str, function: Callable[..., bool]) -> Any:
 def _is_operand(value: Any) -> bool:
     if isinstance(value, Symbol | int):
         return True
-    if isinstance(value, numbers.Number):  # or Python would call the two unequal
+    if isinstance(value, numbers.Number):  # NotImplemented would make the two compare unequal.
         raise NotRecordable
     return False
 
 
 class Symbol:
-    """A variable of a program, which `line` assigns from those that it `needs`."""
+    """This is a variable of a program, which `line` assigns from the symbols that it `needs`."""
 
-    __slots__ = ("equal", "judged", "line", "name", "needs", "program", "stage", "value")
+    __slots__ = ("equal", "guard_value", "line", "name", "needs", "program", "stage", "value")
 
     def __init__(self, program: "Program", value: Any, needs: list["Symbol"], stage: Stage) -> None:
         self.program, self.value, self.needs = program, value, needs
         self.name, self.line = f"v{len(program.symbols)}", ""
         self.stage: Stage = max([stage, *[need.stage for need in needs]])
-        self.equal: Symbol | int | None = None  # as a guard has found
-        # What guards test in its place. Of new memory they may know only that it is aligned.
-        self.judged: Symbol | int = value if stage is Stage.ALLOCATED else self
+        self.equal: Symbol | int | None = None  # A guard may find it equal to another.
+        # Guards run before allocation, so a new pointer is tested as a fixed, aligned address.
+        self.guard_value: Symbol | int = value if stage is Stage.ALLOCATED else self
         program.symbols.append(self)
 
     __add__ = __radd__ = _arithmetic("{} + {}", operator.add, 0)
@@ -121,7 +124,7 @@ class Symbol:
         return bool(self != 0)
 
     def __index__(self) -> int:
-        """Ties the program to this value."""
+        """Return the traced value, and add a guard that requires it."""
         self.__eq__(self.value)
         return int(self.value)
 
@@ -136,7 +139,7 @@ class Symbol:
 
 
 class HostStandIn:
-    """An array in host memory while a call is traced. Only an `opaque` function gets its values."""
+    """This stands in for a host array in a trace. Only an `opaque` function gets its values."""
 
     __slots__ = ("dtype", "shape", "symbol")
 
@@ -150,17 +153,18 @@ class HostStandIn:
 
 
 def _resolved(value: Any) -> Any:
+    """Return the earliest symbol or number that guards have shown to equal a value."""
     while type(value) is Symbol and value.equal is not None:
         value = value.equal
     return value
 
 
-def _judged(value: Any) -> Any:
-    return value.judged if type(value := _resolved(value)) is Symbol else value
+def _guard_value(value: Any) -> Any:
+    return value.guard_value if type(value := _resolved(value)) is Symbol else value
 
 
 def value_of(value: Any) -> Any:
-    """What it is in the call under way. This adds no guard."""
+    """Return a symbol's value in the traced call, without adding a guard."""
     return value.value if type(value) is Symbol else value
 
 
@@ -174,7 +178,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Program:
-    """The lines of a function without branches, other than its guards."""
+    """This holds the lines of a function that has no branches other than its guards."""
 
     def __init__(self) -> None:
         self.symbols: list[Symbol] = []
@@ -183,7 +187,7 @@ class Program:
         self._seen: dict[str, Symbol] = {}
 
     def source(self, value: Any, needs: list[Symbol]) -> str:
-        """An expression for any value, whose symbols are appended to `needs`."""
+        """Return an expression for any value, and append the symbols in it to `needs`."""
         if type(value := _resolved(value)) is Symbol:
             needs.append(value)
             return value.name
@@ -198,6 +202,7 @@ class Program:
         return f"tuple.__new__({self.source(type(value), needs)}, ({items}))"
 
     def statement(self, pattern: str, *operands: Any, stage: Stage = Stage.GIVEN) -> Symbol:
+        """Return a new symbol whose line is `pattern` filled with the operands."""
         symbol = Symbol(self, None, [], stage)
         self.define(symbol, pattern, *operands)
         symbol.stage = max([stage, *[need.stage for need in symbol.needs]])
@@ -208,48 +213,52 @@ class Program:
         sources = [self.source(operand, symbol.needs) for operand in operands]
         symbol.line = pattern.format(*sources, name=symbol.name)
 
-    def call(self, function: Callable[..., Any], *operands: Any, stage: Stage) -> Symbol:
-        pattern = "{name} = {}(" + "{}, " * len(operands) + ")"
-        symbol = self.statement(pattern, function, *operands, stage=stage)
-        symbol.value = function(*mapped(value_of, operands))
-        return symbol
-
     def unpacked(self, whole: Symbol, values: Iterable[Any]) -> list[Symbol]:
-        """A symbol for each item of a list, whose items are now `values`."""
+        """Return a symbol for each item of a list, whose items are `values` in the traced call."""
         unpacking = Symbol(self, None, [whole], whole.stage)
         items = [Symbol(self, value, [unpacking], whole.stage) for value in values]
         unpacking.line = f"[{', '.join([item.name for item in items])}] = {whole.name}"
         return items
 
     def guard(self, pattern: str, *operands: Any) -> Symbol:
-        """Give up when a condition holds."""
+        """Add a line that returns None when a condition holds."""
         self.guards.append(self.statement(f"if {pattern}: return None", *operands))
         return self.guards[-1]
 
     def compute(self, pattern: str, function: Callable[..., int], *operands: Any) -> Any:
+        """Return the symbol for an expression, or its value if no operand is a symbol."""
         value, needs = function(*map(value_of, operands)), []  # type: ignore[var-annotated]
         text = pattern.format(*[self.source(operand, needs) for operand in operands])
         if needs and text not in self._seen:
             symbol = self._seen[text] = Symbol(self, value, needs, Stage.GIVEN)
             symbol.line = f"{symbol.name} = {text}"
             if symbol.stage is Stage.ALLOCATED:
-                symbol.judged = self.compute(pattern, function, *map(_judged, operands))
+                symbol.guard_value = self.compute(pattern, function, *map(_guard_value, operands))
         return self._seen[text] if needs else value
 
     def test(self, pattern: str, function: Callable[..., bool], *operands: Any) -> bool:
-        operands = tuple(map(_judged, operands))
+        """Return whether a condition holds in the traced call, and guard that outcome."""
+        operands = tuple(map(_guard_value, operands))
         holds, needs = function(*map(value_of, operands)), []  # type: ignore[var-annotated]
         text = pattern.format(*[self.source(operand, needs) for operand in operands])
         if needs and text not in self._seen:
             self._seen[text] = self.guard(f"not {pattern}" if holds else pattern, *operands)
         return holds
 
-    def step(self, function: Callable[..., Any], arguments: tuple[Any, ...], stage: Stage) -> Any:
-        """Note a call of an `opaque` function, and return what stands for its result."""
-        raise NotImplementedError
+    def call_on_host(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], stage: Stage
+    ) -> HostStandIn:
+        """Call an `opaque` function, add that call as a line, and return its result's stand-in."""
+        given = mapped(lambda item: item.symbol if type(item) is HostStandIn else item, arguments)
+        pattern = "{name} = {}(" + "{}, " * len(given) + ")"
+        result = self.statement(pattern, function, *given, stage=stage)
+        host = result.value = function(*mapped(value_of, given))
+        self.guard("{0}.dtype != {1} or {0}.ndim != {2}", result, host.dtype, host.ndim)
+        shape: Any = self.unpacked(self.statement("{name} = {}.shape", result), host.shape)
+        return HostStandIn(tuple(shape), host.dtype, result)
 
     def lines(self, wanted: Iterable[Symbol]) -> list[str]:
-        """The guards, and then whatever else the `wanted` symbols need. Nothing comes early."""
+        """Return the guards and then the lines that the `wanted` symbols need, none early."""
         lines: dict[str, str] = {}
 
         def add(symbols: Iterable[Symbol]) -> None:
@@ -262,13 +271,13 @@ class Program:
         return self._inlined({name: line for name, line in lines.items() if line})
 
     def _inlined(self, lines: dict[str, str]) -> list[str]:
-        """The lines, with each result of arithmetic that is used once written where it is used."""
-        mentions = Counter(_NAME.findall(" ".join(lines.values())))
+        """Return the lines, with each value that is used once computed where it is used."""
+        mentions = Counter(_SYMBOL_NAME.findall(" ".join(lines.values())))
         once = {s.name for s in self._seen.values() if mentions[s.name] == 2}
         kept: list[str] = []
         waiting: dict[str, str] = {}
         for name, line in lines.items():
-            line = _NAME.sub(lambda match: waiting.get(match[0], match[0]), line)
+            line = _SYMBOL_NAME.sub(lambda match: waiting.get(match[0], match[0]), line)
             if name in once:
                 waiting[name] = f"({line.removeprefix(f'{name} = ')})"
             else:
@@ -280,11 +289,12 @@ recording: ContextVar[Program | None] = ContextVar("recording", default=None)
 
 
 def smallest(first: int, *others: int) -> int:
-    """`min` without a guard, for sizes of which any may be the least."""
+    """Return the minimum without adding a guard, for sizes of which any may be the least."""
     return _extreme("<", min, first, others)
 
 
 def largest(first: int, *others: int) -> int:
+    """Return the maximum without adding a guard."""
     return _extreme(">", max, first, others)
 
 
@@ -297,21 +307,21 @@ def _extreme(sign: str, choose: Callable[..., int], best: int, others: tuple[int
 
 
 def specialised(values: tuple[Any, ...]) -> Any:
-    """The values with an `int` for each symbol, to which the program is then tied."""
+    """Replace each symbol in `values` by its traced value, which guards then require."""
     if recording.get() is None:
         return values
     return mapped(lambda value: int(value) if type(value) is Symbol else value, values)
 
 
 def opaque(stage: Stage) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For a function from values in host memory to a host array. A program calls it as it is."""
+    """Mark a function from host values to a host array, which a replay calls instead of tracing."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @wraps(function)
         def call(*arguments: Any) -> Any:
             if (program := recording.get()) is None:
                 return function(*arguments)  # type: ignore[call-arg]
-            return program.step(function, arguments, stage)
+            return program.call_on_host(function, arguments, stage)
 
         return call  # type: ignore[return-value]
 
