@@ -233,8 +233,8 @@ def install(drop_launches=False):
     """Put the stub under CuPy. The cost of its Python callbacks counts in any timing."""
     global driver
     assert "cupy" not in sys.modules, "CuPy has already bound the real driver"
-    from cupy_cuda.api import driver as driver_api
-    from cupy_cuda.api import runtime as runtime_api
+    from cupy_backends.cuda.api import driver as driver_api
+    from cupy_backends.cuda.api import runtime as runtime_api
 
     from roikernels._cuda.cupy_runtime import CupyRuntime
 
