@@ -4,7 +4,7 @@
 // them in shared memory. Box by box, a lane takes one bin that overlaps the tile in one channel.
 // Lanes that name the same sum add in turn, so the order is that of boxes and then of bins.
 //
-// Macros, from plan_backward in bin_max/engine.py, beside those above and bin_max.cuh's:
+// Macros, from plan_backward in _cuda/bin_max.py, beside those above and bin_max.cuh's:
 //   SOURCE, INDEX, TARGET   the types of `grad`, `argmax` and `grad_map`
 //   TOTAL, OFFSET           the types of a sum, and of an index into the arrays
 //   CHANNELS_LAST, THREADS  the arrays' memory order, and the threads of a block
@@ -95,8 +95,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (first_box > 0) __syncthreads();
     if (threadIdx.x < found) {
       const int32 box = boxes[threadIdx.x] = tile.box(p.lists, first_box + threadIdx.x);
-      const auto [corners, place] = grid.boxes.upright(box);
-      const int32 bins_y = place.image == tile.image ? grid.bins_y : 0;
+      const auto [corners, map_index] = grid.boxes.upright(box);
+      const int32 bins_y = map_index.image == tile.image ? grid.bins_y : 0;
       rows[threadIdx.x] = bins_over(grid.down(corners), bins_y, tile.top, tile.top + TILE_HEIGHT);
       columns[threadIdx.x] =
           bins_over(grid.across(corners), grid.bins_x, tile.left, tile.left + TILE_WIDTH);

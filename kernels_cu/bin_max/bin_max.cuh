@@ -1,4 +1,4 @@
-// The bins of roi_pool. Macro: REAL (the type of the boxes and of positions).
+// Computes the bins of roi_pool. Macro: REAL (the type of the boxes and of positions).
 #pragma once
 
 #include "../boxes/boxes.cuh"

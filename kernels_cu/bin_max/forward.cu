@@ -2,7 +2,7 @@
 //
 // A thread owns one bin in OWNED channels: one vector if CHANNELS_LAST, else separate planes.
 //
-// Macros, from plan_forward in bin_max/engine.py, beside those two and bin_max.cuh's:
+// Macros, from plan_forward in _cuda/bin_max.py, beside those two and bin_max.cuh's:
 //   ELEMENT, INDEX, OFFSET  the types of the map and `out`, of `argmax`, and of an index into them
 //   WRITES_ARGMAX, THREADS  whether `argmax` is wanted, and the threads of a block
 #include "bin_max.cuh"
@@ -39,8 +39,8 @@ DEVICE Pack<Best, OWNED> read_pixel(const BinMaxParams& p, int32 image, OFFSET p
 
 DEVICE Pack<Best, OWNED> search_bin(const BinMaxParams& p, int32 box, int32 i, int32 j,
                                     OFFSET channel) {
-  const auto [corners, place] = p.grid.boxes.upright(box);
-  const int32 image = place.image;
+  const auto [corners, map_index] = p.grid.boxes.upright(box);
+  const int32 image = map_index.image;
   const BinAxis across = p.grid.across(corners), down = p.grid.down(corners);
   const int32 left = across.begin(j), right = across.end(j), top = down.begin(i),
               bottom = down.end(i);

@@ -1,14 +1,14 @@
-// Boxes as every engine reads them: as normalise.cuh writes them, or in the caller's own array.
+// Every engine reads its boxes through this: as normalise.cuh wrote them, or in the caller's array.
 #pragma once
 
 #include "../common/common.cuh"
 
-// Levels in one launch. Any more take further launches.
+// One launch takes this many levels. Any more take further launches.
 constexpr int MAX_LEVELS = 8;
 constexpr int LARGEST_COORDINATE = 1 << 24;  // once scaled
 
-// Which map a box is on. A bad box has image -1, level 0 and zeros for numbers.
-struct Place {
+// Says which map a box is on. An invalid box has image -1, level 0 and zeros for numbers.
+struct MapIndex {
   int32 image, level;
 };
 
@@ -27,7 +27,7 @@ struct Range {
   }
 };
 
-// `value` if it is a whole number in [0, end), else -1.
+// Returns `value` if it is a whole number in [0, end), else -1.
 template <typename Real>
 DEVICE int32 index_below(Real value, int32 end) {
   const int32 index = int32(clamp(value, Real(-1), Real(0x1p31 - 0x1p7)));
@@ -37,20 +37,20 @@ DEVICE int32 index_below(Real value, int32 end) {
 template <typename Real>
 struct Upright {
   Pack<Real, 4> corners;  // x1, y1, x2, y2, not yet scaled
-  Place place;
+  MapIndex map_index;
 };
 
 template <typename Real>
 struct BoxList {
-  const Real* numbers;  // (K, 4, 5 or 8), not yet scaled
-  const int32* places;  // (K, 2), or null if `numbers` is the caller's own array
+  const Real* numbers;       // (K, 4, 5 or 8), not yet scaled
+  const int32* map_indices;  // (K, 2), or null if `numbers` is the caller's own array
   int32 count;
   // These describe the caller's array, which has upright boxes for one level.
   int32 row_stride, has_image_column, images;
   Constant scale;
 
   DEVICE Upright<Real> upright(int32 box) const {
-    if (places) return {read<4>(box), place(box)};
+    if (map_indices) return {read<4>(box), map_index(box)};
     const Real* row = numbers + int64(box) * row_stride;
     const int32 image = index_below(has_image_column ? load(row - 1) : 0, images);
     Pack<Real, 4> corners;
@@ -64,8 +64,8 @@ struct BoxList {
   }
 
   // This and `read` are for normalised boxes only.
-  DEVICE Place place(int32 box) const {
-    return bit_cast<Place>(load_pack<2>(places + 2 * int64(box)));
+  DEVICE MapIndex map_index(int32 box) const {
+    return bit_cast<MapIndex>(load_pack<2>(map_indices + 2 * int64(box)));
   }
 
   template <int per_box>

@@ -1,5 +1,5 @@
-// numbers (K, NUMBERS), places (K, 2) = the boxes, and each one's image and level. A thread owns a
-// box. Macros: those of normalise.cuh, from plan_upright in boxes/normalise.py.
+// numbers (K, NUMBERS), map_indices (K, 2) = the boxes, and each one's image and level. A thread
+// owns a box. Macros: those of normalise.cuh, from plan_upright in _cuda/boxes.py.
 #include "normalise.cuh"
 
 struct BoxesParams {

@@ -11,7 +11,7 @@
 
 constexpr int MAX_PARTS = 64;
 
-// One number for each box or image; `first` is null if they were not given.
+// Holds one number for each box or image; `first` is null if they were not given.
 struct Column {
   const uint8* first;
   int64 stride;  // in bytes
@@ -22,7 +22,8 @@ struct Column {
 
 constexpr int GROUP = NUMBERS % 3 ? 2 : 3;  // the numbers of a point, or of a matrix's row
 
-// One array of boxes. Number n lies n / GROUP group strides and n % GROUP number strides into it.
+// Describes one array of boxes. Number n lies n / GROUP group strides and n % GROUP number strides
+// into it.
 struct Part {
   const uint8* first;  // after any image column
   int64 row_stride, group_stride, number_stride;
@@ -30,8 +31,8 @@ struct Part {
 };
 
 struct NormaliseParams {
-  REAL* numbers;  // (K, NUMBERS)
-  int32* places;  // (K, 2)
+  REAL* numbers;       // (K, NUMBERS)
+  int32* map_indices;  // (K, 2)
   int32 images, has_image_column;
   int32 first_part, part_count, end_box;
   Column image_index, boxes_per_image, levels;
@@ -41,8 +42,8 @@ struct NormaliseParams {
   Part parts[MAX_PARTS];
 };
 
-// The image to which the counts give `box`, or -1. A count that is negative or fractional gives
-// no boxes. The whole warp calls it, with boxes that ascend.
+// Returns the image to which the counts give `box`, or -1. A count that is negative or fractional
+// gives no boxes. The whole warp calls it, with boxes that ascend.
 DEVICE int32 counted_image(const Column& counts, int32 images, int32 box) {
   const int lane = threadIdx.x % WARP;
   const int32 first_box = __shfl_sync(ALL_LANES, box, 0);
@@ -64,7 +65,7 @@ DEVICE int32 counted_image(const Column& counts, int32 images, int32 box) {
   return image;
 }
 
-// The coarsest of this launch's levels on which the box is large enough, else 0.
+// Returns the coarsest of this launch's levels on which the box is large enough, else 0.
 DEVICE int32 level_by_size(const NormaliseParams& p, const Pack<REAL, NUMBERS>& box) {
   const REAL side = sqrt(mul(sub(box[2], box[0]), sub(box[3], box[1])));
   int32 level = 0;
@@ -85,7 +86,8 @@ DEVICE bool is_in_range(const Pack<REAL, NUMBERS>& box, REAL scale) {
   return in_range;
 }
 
-// The whole grid calls it. A box's thread then calls `use(box, numbers, image)` with what it wrote.
+// Normalises the boxes. Each box's thread then calls `use(box, numbers, image)` with what it wrote.
+// The whole grid calls it.
 template <typename Use>
 DEVICE void normalise(const NormaliseParams& p, Use use) {
   for (int64 first = p.parts[0].first_box + int64(blockIdx.x) * THREADS; first < p.end_box;
@@ -122,7 +124,8 @@ DEVICE void normalise(const NormaliseParams& p, Use use) {
       box[n] = is_good ? box[n] : 0;
       p.numbers[int64(k) * NUMBERS + n] = box[n];
     }
-    store_pack(p.places + 2 * int64(k), Pack<int32, 2>{is_good ? image : -1, is_good ? level : 0});
+    store_pack(p.map_indices + 2 * int64(k),
+               Pack<int32, 2>{is_good ? image : -1, is_good ? level : 0});
     use(k, box, is_good ? image : -1);
   }
 }

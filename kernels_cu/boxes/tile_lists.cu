@@ -9,7 +9,7 @@
 // two units. The unit follows from the sum of all weights, so the shares always fit, and each block
 // can tell which slots are its own from the weight of the blocks before it.
 //
-// Macros, from Tiling in boxes/tiling.py:
+// Macros, from Tiling in _cuda/tiles.py:
 //   REAL            the boxes' type
 //   THREADS, QUEUE  a block's threads, and the boxes that it holds: at least as many
 #include "../common/collective.cuh"
@@ -40,7 +40,7 @@ struct ListParams {
   Divisor tile_height, tile_width;
   Reach reach;
   int32 first_level, level_count;
-  int32 bad_image;  // on which a bad box is listed, or -1
+  int32 bad_image;  // on which an invalid box is listed, or -1
   int32 most_shares;
   // The weight of a box on a tile is `box_weight` and that tile's part of `bins_weight`.
   int32 box_weight, least_unit;
@@ -50,9 +50,9 @@ struct ListParams {
 constexpr int WARPS = THREADS / WARP;
 constexpr int TEAM = 8;  // lanes for each tile
 
-// The tiles that a box can touch.
+// Holds the tiles that a box can touch.
 struct Cover {
-  Place place;
+  MapIndex map_index;
   Range rows, columns;
   int32 weight;
 };
@@ -77,35 +77,35 @@ DEVICE Range tiles_over(Range pixels, int32 length, const Divisor& tile) {
 }
 
 DEVICE Cover cover_of(const ListParams& p, int32 k) {
-  auto [box, place] = p.bounds ? Upright<REAL>{{}, p.boxes.place(k)} : p.boxes.upright(k);
-  place = {greater(place.image, p.bad_image), place.level - p.first_level};
-  const bool is_here = place.image >= 0 && place.level >= 0 && place.level < MAX_LEVELS;
-  place.level = is_here ? place.level : 0;
+  auto [box, map_index] = p.bounds ? Upright<REAL>{{}, p.boxes.map_index(k)} : p.boxes.upright(k);
+  map_index = {greater(map_index.image, p.bad_image), map_index.level - p.first_level};
+  const bool is_here = map_index.image >= 0 && map_index.level >= 0 && map_index.level < MAX_LEVELS;
+  map_index.level = is_here ? map_index.level : 0;
   Range rows, columns;
   if (p.bounds) {
     const auto bounds = load_pack<4>(p.bounds + 4 * int64(k));
     rows = {bounds[1], bounds[3] + 1}, columns = {bounds[0], bounds[2] + 1};
   } else {
-    const REAL scale = p.reach.scales[place.level].as<REAL>();
+    const REAL scale = p.reach.scales[map_index.level].as<REAL>();
     const REAL largest_offset = p.largest_offsets ? load(p.largest_offsets + k) : 0;
     rows = reached(p, box[1], box[3], scale, largest_offset);
     columns = reached(p, box[0], box[2], scale, largest_offset);
   }
-  const Size map = p.levels[place.level].map;
+  const Size map = p.levels[map_index.level].map;
   rows = tiles_over(rows, is_here ? map.height : 0, p.tile_height);
   columns = tiles_over(columns, map.width, p.tile_width);
   const float tiles = greater(float(rows.size()) * float(columns.size()), 1.0f);
   const int32 of_bins = int32(lesser(__fdividef(p.bins_weight, tiles), 0x1p24f));
-  return {place, rows, columns, p.box_weight + of_bins};
+  return {map_index, rows, columns, p.box_weight + of_bins};
 }
 
-// A tile's list so far. While the queue is refilled, it is kept in the tile's ListedTile.
+// Holds a tile's list so far. While the queue is refilled, it is kept in the tile's ListedTile.
 struct alignas(16) Progress {
   int64 weight;
   int32 count, last_box;
 };
 
-// The boxes that meet the block's tiles, whose first row and column count as 0.
+// Holds the boxes that meet the block's tiles, whose first row and column count as 0.
 struct Queue {
   struct alignas(16) Area {
     Range rows, columns;
@@ -158,13 +158,14 @@ struct Queue {
   }
 };
 
-// The slots in `lists.shares` and among the partial sums that the block has not yet given out.
+// Holds the slots in `lists.shares` and among the partial sums that the block has not yet given
+// out.
 struct ShareSlots {
   uint32 next_share, next_partial;
   int64 unit;
 
-  // `weights` are those of the earlier blocks, of those and this one, and of all. The block's
-  // slots start out unused. A whole warp calls it.
+  // Finds the block's slots, and marks them unused. `weights` are those of the earlier blocks, of
+  // those and this one, and of all. A whole warp calls it.
   DEVICE void set(const ListParams& p, const Pack<int64, 3>& weights) {
     const int lane = threadIdx.x % WARP;
     const uint32 count = p.lists.share_count;
@@ -255,8 +256,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) tile_lists(const ListParam
     int32 weight = 0;
     if (box < p.boxes.count) {
       const Cover cover = cover_of(p, box);
-      const LevelTiles& level = p.levels[cover.place.level];
-      const int64 top = level.first_row + int64(cover.place.image) * level.down - first_row;
+      const LevelTiles& level = p.levels[cover.map_index.level];
+      const int64 top = level.first_row + int64(cover.map_index.image) * level.down - first_row;
       const auto row_at = [&](int32 at) { return int32(clamp<int64>(top + at, 0, p.block_rows)); };
       const auto column_at = [&](int32 at) { return clamp(at - first_column, 0, p.block_columns); };
       area = {{row_at(cover.rows.first), row_at(cover.rows.end)},

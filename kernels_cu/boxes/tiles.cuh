@@ -1,6 +1,7 @@
-// The work of a block that owns one tile of a map in one slab of channels. tile_lists.cu has listed
-// each tile's boxes in ascending order, and has moved the heavy tiles to the front of the launch.
-// A block calls Tile::of, adds the boxes that Tile::box names, and writes if merge_shares says so.
+// Describes the work of a block that owns one tile of a map in one slab of channels. tile_lists.cu
+// has listed each tile's boxes in ascending order, and has moved the heavy tiles to the front of
+// the launch. A block calls Tile::of, adds the boxes that Tile::box names, and writes if
+// merge_shares says so.
 //
 // A very heavy tile is shared by several blocks. Whichever ends last adds up all their sums, always
 // in the same order, so the timing of the blocks changes no bit.
@@ -16,7 +17,8 @@ struct alignas(16) ListedTile {
   int32 image, box_count;
 };
 
-// Share `index` of the `count` into which a heavy tile is cut. An unused one has a count of 0.
+// This is share `index` of the `count` into which a heavy tile is cut. An unused one has a count of
+// 0.
 struct alignas(16) Share {
   int64 tile;
   int32 first_partial;
@@ -36,7 +38,7 @@ struct TileLists {
   Divisor slabs;
 };
 
-// A block keeps this in shared memory, which leaves the registers to the sums.
+// Describes a block's work. It lies in shared memory, which leaves the registers to the sums.
 struct Tile {
   int32 left, top, image, level, slab;
   int32 box_count;  // of this block; negative if it has no work
@@ -76,8 +78,8 @@ struct Tile {
   DEVICE bool exists() const { return box_count >= 0; }
   DEVICE uint32 turn() const { return uint32(share.tile) + slab; }
 
-  // Box `n` of this block. A list that overflowed continues with every box up to the tile's last,
-  // so the caller must skip those on another image or level.
+  // Returns box `n` of this block. A list that overflowed continues with every box up to the tile's
+  // last, so the caller must skip those on another image or level.
   DEVICE int32 box(const TileLists& lists, int32 n) const {
     const int32 entry = first_entry + n * entry_step, listed = lesser(entry, lists.capacity - 1);
     return lists.capacity ? load(list + listed) + (entry - listed) : entry;
@@ -103,7 +105,8 @@ DEVICE void for_each_bit(Pack<uint32, count> words, Visit visit) {
   }
 }
 
-// Whether this block must write the tile, which is then all in `sums`. The whole block calls it.
+// Returns whether this block must write the tile, which is then all in `sums`. The whole block
+// calls it.
 template <int threads, typename T, int count>
 DEVICE bool merge_shares(const TileLists& lists, const Tile& tile, Pack<T, count>& sums) {
   const int shares = tile.share.count;
@@ -128,7 +131,7 @@ DEVICE bool merge_shares(const TileLists& lists, const Tile& tile, Pack<T, count
   for (int share = 0; share < shares; ++share, partial += stride) {
 #pragma unroll
     for (int i = 0; i < count / RUN; ++i) {
-      // Past L1, which does not see other multiprocessors' writes.
+      // This load bypasses L1, which does not see other multiprocessors' writes.
       const auto run = bit_cast<Pack<T, RUN>>(__ldcg(partial + i * threads));
 #pragma unroll
       for (int n = 0; n < RUN; ++n) sums[i * RUN + n] += run[n];

@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-// The order is that of TYPE_NAMES in runtime/launching.py.
+// The order is that of TYPE_NAMES in _cuda/launching.py.
 enum TypeCode : int32 {
   TYPE_BOOL,
   TYPE_INT8,
@@ -20,7 +20,7 @@ enum TypeCode : int32 {
   TYPE_FLOAT64,
 };
 
-// The numbers at `address_of(0)` and on. One branch serves all, so their loads overlap.
+// Loads the numbers at `address_of(0)` and on. One branch serves all, so their loads overlap.
 template <typename To, int count, typename Address>
 DEVICE Pack<To, count> load_reals(Address address_of, int32 type_code) {
   const auto all_as = [&](auto sample) {

@@ -1,9 +1,10 @@
-// Long sums, and sums over the threads of a warp or block, always in the same order.
+// Adds long sums, and sums over the threads of a warp or block, always in the same order.
 #pragma once
 
 #include "common.cuh"
 
-// One step of Kahan's sum: moves `pending` into `total`, and leaves the rounding error pending.
+// Takes one step of Kahan's sum: moves `pending` into `total`, and leaves the rounding error
+// pending.
 template <typename T>
 DEVICE void kahan_add(T& total, T& pending) {
   const T sum = total + pending, left = pending - (sum - total);
@@ -11,7 +12,7 @@ DEVICE void kahan_add(T& total, T& pending) {
   total = sum;
 }
 
-// The sum of `value` over this lane and those before it. The whole warp calls it.
+// Returns the sum of `value` over this lane and those before it. The whole warp calls it.
 template <typename T>
 DEVICE T running_sum(T value) {
 #pragma unroll
@@ -22,7 +23,7 @@ DEVICE T running_sum(T value) {
   return value;
 }
 
-// The sum over each `lanes` consecutive lanes, a power of two. The whole warp calls it.
+// Returns the sum over each `lanes` consecutive lanes, a power of two. The whole warp calls it.
 template <typename T>
 DEVICE T warp_sum(T value, int lanes = WARP) {
   for (int step = 1; step < lanes; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
@@ -54,7 +55,7 @@ DEVICE uint32 lanes_alike(uint32 value) {
   return alike;
 }
 
-// Bit b of lane l becomes bit l of lane b, as 32 ballots would make it. The whole warp calls it.
+// Moves bit b of lane l to bit l of lane b, as 32 ballots would. The whole warp calls it.
 DEVICE uint32 transposed_bits(uint32 bits) {
   uint32 low = 0x0000ffff;
 #pragma unroll
@@ -66,7 +67,7 @@ DEVICE uint32 transposed_bits(uint32 bits) {
   return bits;
 }
 
-// The sums over each `team` consecutive threads, a power of two. The whole block calls it.
+// Returns the sums over each `team` consecutive threads, a power of two. The whole block calls it.
 template <int threads, typename T, int count>
 DEVICE Pack<T, count> team_sum(Pack<T, count> values, int team) {
   __shared__ T of_warp[threads / WARP][count];

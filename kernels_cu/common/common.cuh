@@ -1,10 +1,11 @@
-// Types, conversions, vector accesses and arithmetic that every kernel shares.
+// Defines the types, conversions, vector accesses and arithmetic that every kernel shares.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-// Named as NumPy names them, so that a dtype's name is its C++ type. NVRTC has no <cstdint>.
+// These are named as NumPy names them, so that a dtype's name is its C++ type. NVRTC has no
+// <cstdint>.
 using int8 = signed char;
 using int16 = short;
 using int32 = int;
@@ -45,7 +46,7 @@ struct Selection<false, IfTrue, IfFalse> {
 template <bool condition, typename IfTrue, typename IfFalse>
 using Select = typename Selection<condition, IfTrue, IfFalse>::Type;
 
-// The type of the sums and the geometry for a result of type T.
+// This is the type of the sums and the geometry for a result of type T.
 template <typename T>
 using SumOf = Select<is_same<T, double>, double, float>;
 
@@ -82,7 +83,7 @@ DEVICE To convert(From value) {
   }
 }
 
-// NaN, or 0 for an integer type: what a bad box gives.
+// Returns what an invalid box gives: NaN, or 0 for an integer type.
 template <typename T>
 DEVICE T not_a_number() {
   if constexpr (is_floating<T>) {
@@ -106,8 +107,8 @@ DEVICE T load_unaligned(const void* address) {
 
 // Vector accesses
 
-// `count` consecutive elements, a power of two. They move 16 bytes at a time, or all at once if
-// they are fewer, and their address must be aligned to that size.
+// Holds `count` consecutive elements, a power of two. They move 16 bytes at a time, or all at once
+// if they are fewer, and their address must be aligned to that size.
 template <typename T, int count>
 struct Pack {
   T at[count];
@@ -123,7 +124,7 @@ using Word = Select<
 template <typename T, int count>
 using WordsOf = Pack<Word<sizeof(T) * count>, (sizeof(T) * count + 15) / 16>;
 
-// From global memory that the kernel does not write, so the load can pass any store.
+// Loads from global memory that the kernel does not write, so the load can pass any store.
 template <int count, typename T>
 DEVICE Pack<T, count> load_pack(const T* address) {
   WordsOf<T, count> words;
@@ -139,7 +140,7 @@ DEVICE T load(const T* address) {
   return load_pack<1>(address)[0];
 }
 
-// A predicated load, which unlike a branch lets later loads start beside it.
+// Loads under a predicate, which unlike a branch lets later loads start beside it.
 template <int count, typename T>
 DEVICE Pack<T, count> load_or_zero(const T* address, bool is_there) {
   WordsOf<T, count> words = {};
@@ -147,7 +148,7 @@ DEVICE Pack<T, count> load_or_zero(const T* address, bool is_there) {
   return bit_cast<Pack<T, count>>(words);
 }
 
-// From shared memory, or any other that the kernel writes.
+// Reads from shared memory, or any other that the kernel writes.
 template <int count, typename T>
 DEVICE Pack<T, count> read_pack(const T* address) {
   WordsOf<T, count> words;
@@ -221,7 +222,7 @@ DEVICE T clamp(T value, T low, T high) {
   return lesser(greater(value, low), high);
 }
 
-// A number of the launch in both precisions, which spares each thread a slow conversion.
+// Holds a number of the launch in both precisions, which spares each thread a slow conversion.
 struct Constant {
   double wide;
   float narrow;
@@ -233,7 +234,7 @@ struct Constant {
 };
 
 // Divides a number that is not negative by a constant of the launch, with one multiplication.
-// The 32-bit form needs a constant below 2^31. `divisor` in runtime/launching.py fills it in.
+// The 32-bit form needs a constant below 2^31. `divisor` in _cuda/launching.py fills it in.
 struct Divisor {
   int64 value;
   uint64 wide_multiplier;

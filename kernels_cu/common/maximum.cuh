@@ -1,4 +1,4 @@
-// The one rule for every maximum: a NaN beats any number, and the first of equals wins.
+// Every maximum follows one rule: a NaN beats any number, and the first of equals wins.
 #pragma once
 
 #include "common.cuh"
@@ -15,7 +15,7 @@ DEVICE bool beats(T later, T earlier) {
   }
 }
 
-// A maximum and where it lies.
+// Holds a maximum and where it lies.
 template <typename T, typename Index>
 struct Maximum {
   Comparable<T> value;
@@ -40,7 +40,7 @@ struct Maximum {
   }
 };
 
-// A maximum without its argmax. Where -0 and +0 tie, it is either.
+// Holds a maximum without its argmax. Where -0 and +0 tie, it is either.
 template <typename T>
 struct Largest {
   T value;

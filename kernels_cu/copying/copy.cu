@@ -4,7 +4,7 @@
 // transpose: a block owns a TILE x TILE square, which it reads along the source's contiguous axis
 //            (rows) and writes along the target's (columns).
 //
-// Macros, from plan_copy and plan_transpose in copying/engine.py, beside WIDTH and TILE:
+// Macros, from plan_copy in _cuda/copying.py, beside WIDTH and TILE:
 //   SOURCE, TARGET, OFFSET  the types of the two arrays, and of an index into them
 //   AXES, THREADS           the axes left after merging, and the threads of a block
 //   ALIGNED, SWAP_BYTES     the source's elements are aligned, or in the other byte order

@@ -1,5 +1,5 @@
 // target[i] = 0. A thread owns 16 aligned bytes; the first block also owns the ragged ends.
-// It reads no macros, and is planned by plan_zero in copying/engine.py.
+// It reads no macros, and is planned by plan_zero in _cuda/copying.py.
 #include "../common/common.cuh"
 
 struct ZeroParams {

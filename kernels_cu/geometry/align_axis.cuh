@@ -1,10 +1,10 @@
-// Where RoIAlign samples along one axis, upright or rotated.
+// Computes where RoIAlign samples along one axis, upright or rotated.
 #pragma once
 
 #include "../common/common.cuh"
 
-// A whole number to divide by. One correction of the product with the rounded reciprocal gives the
-// correctly rounded quotient, in three instructions and with no branch.
+// Holds a whole number to divide by. One correction of the product with the rounded reciprocal
+// gives the correctly rounded quotient, in three instructions and with no branch.
 template <typename Real>
 struct Count {
   Real value, inverse;
@@ -32,7 +32,8 @@ struct AlignAxis {
 
   DEVICE Real edge(int32 i) const { return add(start, mul(Real(i), bin)); }
 
-  // From the edge of a bin to its sample `t`. Rounding never makes it turn back as `t` grows.
+  // Returns the distance from a bin's edge to its sample `t`. It never falls as `t` grows, even
+  // once rounded.
   DEVICE Real inset(int32 t, Count<Real> per_bin) const {
     return per_bin.divide(mul(add(Real(t), Real(0.5)), bin));
   }
@@ -41,7 +42,8 @@ struct AlignAxis {
   DEVICE Real position(int32 i, int32 t) const { return add(edge(i), inset(t)); }
 };
 
-// The least t in [low, high) for which `holds`, or `high`. Once true, it must stay so as t grows.
+// Returns the least t in [low, high) for which `holds`, or `high`. Once true, it must stay so as t
+// grows.
 template <typename Test>
 DEVICE int32 first_where(int32 low, int32 high, Test holds) {
   while (low < high) {

@@ -1,4 +1,4 @@
-// The weights that one bin gives to the pixels along one axis. The engines ask a bin for:
+// Computes the weights that one bin gives to the pixels along one axis. The engines ask a bin for:
 //
 //   pixels         the range that holds every weight
 //   weight(pixel)  one weight, with all samples merged
@@ -14,8 +14,8 @@ using Real = REAL;
 
 constexpr int SEGMENT = 4;
 
-// A weight and its derivatives by the box's two coordinates on the axis. A deformable bin has its
-// derivative by the offset in `by_start`. The compiler drops what a kernel does not read.
+// Holds a weight and its derivatives by the box's two coordinates on the axis. A deformable bin has
+// its derivative by the offset in `by_start`. The compiler drops what a kernel does not read.
 struct Weight {
   Real value, by_start, by_end;
 
@@ -31,13 +31,13 @@ struct PixelWeight {
   Weight weight;
 };
 
-// The weights of `count` consecutive pixels.
+// Holds the weights of `count` consecutive pixels.
 struct Segment {
   int32 first, count;
   Weight weights[SEGMENT];
 };
 
-// A bin that covers a range of pixels, which `Profile` weighs.
+// This is a bin that covers a range of pixels, which `Profile` weighs.
 template <typename Profile>
 struct CoveringBin {
   Profile profile;
@@ -62,10 +62,10 @@ struct CoveringBin {
   }
 };
 
-// A bin of bilinear samples. `Samples` has `position(t)`, which never falls as t grows, and
+// This is a bin of bilinear samples. `Samples` has `position(t)`, which never falls as t grows, and
 // `sample_weight(t, is_free, fraction)`: the sample's weight in the mean, and the derivatives of
-// the part that goes to the upper pixel. A free sample could move right without being clamped.
-// With `DIFFERENTIATES_RIGHT` a segment holds its upper pixel even at a whole coordinate.
+// the part that goes to the upper pixel. A free sample could move right without being clamped. With
+// `DIFFERENTIATES_RIGHT` a segment holds its upper pixel even at a whole coordinate.
 template <typename Samples>
 struct SampledBin {
   // Up to this many samples are quicker to try one by one than to bisect.

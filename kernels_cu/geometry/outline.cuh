@@ -1,9 +1,9 @@
-// Four corners and their homography, for quads and crops.
+// Holds four corners and their homography, for quads and crops.
 #pragma once
 
 #include "../common/common.cuh"
 
-// As good as a division, with one reciprocal for both coordinates.
+// Divides as accurately as two divisions would, with one reciprocal for both coordinates.
 DEVICE Pack<float, 2> divide_pair(float x, float y, float by) {
   const float inverse = __fdividef(1.0f, by);
   const float qx = mul(x, inverse), qy = mul(y, inverse);
@@ -13,8 +13,9 @@ DEVICE Pack<double, 2> divide_pair(double x, double y, double by) {
   return {quo(x, by), quo(y, by)};
 }
 
-// In float64, for the work that is done once per box. The unit square's corner c goes to
-// weight[c] * (x[c], y[c], 1), where the weight is the turn at the opposite corner.
+// Holds the corners in float64, for the work that is done once per box. The unit square's corner c
+// goes to weight[c] * (x[c], y[c], 1), where the weight is the cross product of the edges at the
+// opposite corner.
 struct Outline {
   double x[4], y[4], weight[4];
 
@@ -32,7 +33,8 @@ struct Outline {
     return least > 0 || most < 0;
   }
 
-  // Rounded step by step as on the CPU, which hypot is not, so that a tie gives the same width.
+  // Returns a side's length. Unlike hypot it rounds each step as the CPU does, so a tie gives the
+  // same width.
   template <typename T = double>
   DEVICE T length(int a, int b) const {
     const T dx = T(x[b]) - T(x[a]), dy = T(y[b]) - T(y[a]);

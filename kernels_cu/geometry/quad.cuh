@@ -1,4 +1,4 @@
-// The geometry of roi_perspective_transform, for warp/warp.cuh.
+// Supplies the geometry of roi_perspective_transform, for warp/warp.cuh.
 //
 // The homography is kept as a weighted mean of the corners. With (u, v) in the unit square, corner
 // c counts by its bilinear share times weight[c], the turn at the opposite corner. All the terms
@@ -61,8 +61,8 @@ DEVICE Span samples_near(const Warp& warp, int32 box, const Frame& frame, Rectan
   const auto of_corner = [=](const auto& values, int c) -> double {
     return c % 2 && columns ? values[c ^ 2] : values[c];
   };
-  // On which side of the edge from corner a to corner b each corner of the area lies. Scaled by the
-  // two weights, it changes linearly from one edge's line of samples to the opposite edge's.
+  // Finds on which side of the edge from corner a to corner b each corner of the area lies. Scaled
+  // by the two weights, it changes linearly from one edge's line of samples to the opposite edge's.
   const auto sides = [&](int a, int b) {
     const double scale = of_corner(frame.weight, a) * of_corner(frame.weight, b);
     const double x = of_corner(quad.x, a), dx = scale * (of_corner(quad.x, b) - x);

@@ -1,4 +1,4 @@
-// The geometry of roi_align_rotated, for warp/warp.cuh, which describes its macro SAMPLES.
+// Supplies the geometry of roi_align_rotated, for warp/warp.cuh, which describes its macro SAMPLES.
 #pragma once
 
 #include "align_axis.cuh"
@@ -20,7 +20,7 @@ struct alignas(16) Frame {
 
   DEVICE Point point(const Warp&, int32 i, int32 j, int32 ty, int32 tx) const {
     const auto position = [](const AlignAxis<Real>& axis, int32 bin, int32 t) {
-      // A plain division, unlike `quo`, is done when compiling if the count is known then.
+      // An ordinary division, unlike `quo`, is done when compiling if the count is known then.
       return add(axis.edge(bin), axis.inset(t, {Real(axis.samples), 1 / Real(axis.samples)}));
     };
     Point at = on_map(position(across(), j, tx), position(down(), i, ty));
@@ -33,8 +33,8 @@ struct alignas(16) Frame {
                           Real(warp.width) + Real(warp.height));
   }
 
-  // The samples of row `ty` of bin (i, j) that can lie in `area`. On a long, thin map they are far
-  // fewer than those that samples_near leaves.
+  // Returns the samples of row `ty` of bin (i, j) that can lie in `area`. On a long, thin map they
+  // are far fewer than those that samples_near leaves.
   DEVICE Span row_near(const Warp& warp, int32 i, int32 j, int32 ty, Rectangle area) const {
     area = area.grown(slack(warp));
     const Point a = point(warp, i, j, ty, 0), b = point(warp, i, j, ty, samples_x() - 1);
@@ -54,7 +54,7 @@ DEVICE Span samples_near(const Warp& warp, int32, const Frame& frame, Rectangle 
   const int32 bins = columns ? warp.bins_x : warp.bins_y;
   if (axis.samples == 0) return {0, -1};
   area = area.grown(frame.slack(warp));
-  // The axis's direction on the map.
+  // This is the axis's direction on the map.
   const Real dx = columns ? frame.cosine : frame.sine, dy = columns ? -frame.sine : frame.cosine;
   const Real first = axis.position(0, 0), last = axis.position(bins - 1, axis.samples - 1);
   Pack<Real, 2> extent = {infinity<Real>(), -infinity<Real>()};

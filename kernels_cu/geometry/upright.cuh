@@ -1,4 +1,5 @@
-// The operators on upright boxes, one axis at a time. Macro: AXIS (the struct below that is used).
+// Defines the operators on upright boxes, one axis at a time. Macro: AXIS (the struct that is
+// used).
 //
 // `over` takes the box's two unscaled coordinates. Bin i lies between `start + i * bin` and the
 // next such edge, and `at(i, length)` gives its weights on a map of `length` pixels. They must stay
@@ -7,8 +8,8 @@
 
 #include "bins.cuh"
 
-// A Count that the launch supplies, in both precisions.
-struct Whole {
+// Holds a Count that the launch supplies, in both precisions.
+struct LaunchCount {
   Constant value, inverse;
 
   DEVICE operator Count<Real>() const { return {value.as<Real>(), inverse.as<Real>()}; }
@@ -16,12 +17,12 @@ struct Whole {
 
 struct AxisRule {
   Constant offset_scale;  // deformable
-  Whole divisor;          // deformable: `samples`
+  LaunchCount divisor;    // deformable: `samples`
   int32 samples;          // per bin; 0 adapts them to its size
   int32 variant;          // SampledAxis: `aligned`; MeanAxis: round the corners after scaling them
 };
 
-// roi_align, psroi_align and multiscale_roi_align.
+// This is the axis of roi_align, psroi_align and multiscale_roi_align.
 struct SampledAxis : AlignAxis<Real> {
   Real scale;
   Real per_bin;  // the derivative of `bin` by the box's unscaled end
@@ -79,7 +80,7 @@ DEVICE void SampledAxis::spread(int32 i, int32 length, Range pixels, Add add) co
   }
 }
 
-// prroi_pool.
+// This is the axis of prroi_pool.
 struct PreciseAxis {
   Real start, bin, scale;
   Real per_bin;  // the derivative of `bin` by the box's unscaled end
@@ -102,10 +103,11 @@ struct PreciseAxis::Profile {
   Real i;
   Real inverse;  // of the bin
 
-  // From the bin's start to a pixel's centre. The fma keeps that start from being rounded first.
+  // Returns the distance from the bin's start to a pixel's centre. The fma keeps that start
+  // unrounded.
   DEVICE Real distance(int32 pixel) const { return -fma(i, axis.bin, axis.start - Real(pixel)); }
 
-  // The part of the bin between two neighbouring centres, at distances `from` and `to`.
+  // Describes the part of the bin between two neighbouring centres, at distances `from` and `to`.
   struct Overlap {
     Real share;   // of the bin
     Real middle;  // from the bin's start
@@ -149,13 +151,14 @@ DEVICE void PreciseAxis::spread(int32 i, int32 length, Range pixels, Add add) co
   for (int32 pixel = pixels.first; pixel < pixels.end; ++pixel) add(pixel, bin.weight(pixel).value);
 }
 
-// 1 / count. No pixel is chosen by it, so an error of two units in the last place is harmless.
+// Returns 1 / count. No pixel is chosen by it, so an error of two units in the last place is
+// harmless.
 DEVICE Real reciprocal_of(int32 count) {
   const Real divisor = Real(greater(count, 1));
   return is_same<Real, double> ? 1 / divisor : Real(__fdividef(1, float(divisor)));
 }
 
-// psroi_pool.
+// This is the axis of psroi_pool.
 struct MeanAxis {
   Real start, bin;
   bool is_rounded_last;
@@ -184,7 +187,7 @@ struct MeanAxis {
   }
 };
 
-// deformable_psroi_pool. A bin's offset can take it anywhere.
+// This is the axis of deformable_psroi_pool. A bin's offset can take it anywhere.
 struct DeformedAxis {
   Real start, bin, step, size, offset_scale;
   int32 samples;
@@ -219,7 +222,8 @@ struct DeformedAxis {
   }
 };
 
-// deformable_psroi_pool in mmcv's convention: RoIAlign's bins, each from a start of its own.
+// This is the axis of deformable_psroi_pool in mmcv's convention: RoIAlign's bins, each from a
+// start of its own.
 struct MovedSampledAxis : AlignAxis<Real> {
   Real by_offset;  // the derivative of a position
 

@@ -1,4 +1,4 @@
-// The geometry of any windows along one axis, in closed form: the cells of a window, and the
+// Gives the geometry of any windows along one axis, in closed form: the cells of a window, and the
 // windows of a cell. Neither costs more for a larger kernel or padding.
 //
 // Macros:
@@ -27,7 +27,7 @@ struct Ratio {
   }
 };
 
-// first, first + step, ...: `count` positions.
+// Holds the `count` positions first, first + step, and so on.
 struct Slice {
   OFFSET first, step, count;
 
@@ -35,7 +35,7 @@ struct Slice {
   DEVICE bool has(OFFSET i) const { return i >= first && i < end() && (i - first) % step == 0; }
 };
 
-// From floor(i * ratio) up to ceil((last + 1) * ratio).
+// Returns the range from floor(i * ratio) up to ceil((last + 1) * ratio).
 DEVICE Slice adaptive_slice(const Ratio& ratio, OFFSET i, OFFSET last) {
   const OFFSET first = ratio.times(i).quotient;
   const Ratio::Product end = ratio.times(last + 1);
@@ -60,7 +60,7 @@ struct WindowAxis {
     return OFFSET(kernel - 1) * (DILATED ? OFFSET(dilation.value) : 1);
   }
 
-  // The taps of a window that lie in [begin, end).
+  // Returns the taps of a window that lie in [begin, end).
   DEVICE Slice taps(OFFSET window, OFFSET begin, OFFSET end) const {
     if (ADAPTIVE && kernel == 0) return adaptive_slice(cells_per_window, window, window);
     const OFFSET start = window * OFFSET(stride.value) - OFFSET(before);

@@ -1,7 +1,7 @@
-// A box's record and the overlap of two, in the steps of _geometry/overlaps.py. None is fused, so
-// that the CPU keeps the same boxes.
+// Computes a box's record and the overlap of two, in the steps of _geometry/overlaps.py. None is
+// fused, so that the CPU keeps the same boxes.
 //
-// Macros, from the plans in overlap/engine.py:
+// Macros, from the plans in _cuda/overlap.py:
 //   REAL     the type of the geometry
 //   WORKING  the type to compute in
 //   ROTATED  1 for rotated boxes
@@ -12,26 +12,26 @@
 using Given = REAL;
 using Real = WORKING;
 
-// A caller's array, with any strides.
-struct Rows {
+// Describes a caller's array, with any strides.
+struct StridedArray {
   const uint8* first;
   int64 row_stride, step;  // in bytes
   int32 type;
-  int32 is_plain;  // aligned, and of type Given
+  int32 is_native;  // aligned, and of type Given
 };
 
-// Upright: x1, y1, x2, y2. Rotated: the centre, half the sides, the cosine and sine of the
-// clockwise angle, and padding. A box that is not finite starts with NaN.
+// An upright box's record is x1, y1, x2, y2. A rotated one's is the centre, half the sides, the
+// cosine and sine of the clockwise angle, and padding. A box that is not finite starts with NaN.
 constexpr int FIELDS = ROTATED ? 8 : 4;
 using Record = Pack<Real, FIELDS>;
 
 DEVICE bool is_bad(const Record& box) { return box[0] != box[0]; }
 
-DEVICE Record read_record(const Rows& rows, int64 row, int32 turn) {
+DEVICE Record read_record(const StridedArray& rows, int64 row, int32 turn) {
   constexpr int NUMBERS = ROTATED ? 5 : 4;
   const auto address_of = [&](int n) { return rows.first + row * rows.row_stride + n * rows.step; };
   Pack<Given, NUMBERS> given;
-  if (rows.is_plain) {
+  if (rows.is_native) {
 #pragma unroll
     for (int n = 0; n < NUMBERS; ++n) {
       given[n] = load(reinterpret_cast<const Given*>(address_of(n)));
@@ -61,7 +61,7 @@ DEVICE Real area_of(const Record& box) { return mul(mul(box[2], box[3]), Real(4)
 
 DEVICE Real dot(Real a, Real b, Real c, Real d) { return add(mul(a, b), mul(c, d)); }
 
-// In the frame of `a`, the area inside the outline of `b` once that is clamped to `a`.
+// Returns the area inside the outline of `b` once that is clamped to `a`, in the frame of `a`.
 DEVICE Real shared_area(const Record& a, const Record& b) {
   constexpr Real TINY = 0x1p-60;
   const Real aw = a[2], ah = a[3], bw = b[2], bh = b[3], dx = sub(b[0], a[0]), dy = sub(b[1], a[1]);

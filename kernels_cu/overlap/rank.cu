@@ -7,8 +7,9 @@
 //   TILE  boxes that were sorted together, a power of two
 #include "candidates.cuh"
 
-// With a `threshold`, the box's core: to clash, upright boxes must share that part of each side.
-// Bounds are finite and never -0, since clashes.cu reads the signs of their differences.
+// Returns a box's bounds, or with a `threshold` its core: to clash, upright boxes must share that
+// part of each side. Bounds are finite and never -0, since clashes.cu reads the signs of their
+// differences.
 DEVICE Bounds bounds_of(const Record& box, uint64 group, Real threshold) {
   constexpr float MOST = 3e38f, CELL = 2048;
 #if ROTATED

@@ -26,7 +26,7 @@ DEVICE bool meets(const Batch& batch, const uint32* kept_bits) {
   return hits;
 }
 
-// Whether any of `count` entries, of which `first` holds the first, names a kept box.
+// Returns whether any of `count` entries, of which `first` holds the first, names a kept box.
 DEVICE bool meets_any(const Batch& first, const uint32* slots, int32 count,
                       const uint32* kept_bits) {
   bool is_met = meets(first, kept_bits);

@@ -7,7 +7,7 @@
 #include "overlap.cuh"
 
 struct TableParams {
-  Rows boxes, others;
+  StridedArray boxes, others;
   Given* out;
   int32 rows, columns, turn, over_first, tile_rows;
   Divisor tile_columns, tiles_across;

@@ -7,7 +7,7 @@
 // pool_direct: for planes too large or too sparsely read to copy. A team of threads owns an output
 //              and shares out its rows; a team is one thread unless there are few, large bins.
 //
-// Macros, from plan_staged and plan_direct in planes/plans.py, beside DEPTH and planes.cuh's:
+// Macros, from plan_staged and plan_direct in _cuda/planes.py, beside DEPTH and planes.cuh's:
 //   FEATURE, RESULT           the types of the map and the output
 //   STAGING_LOADS             loads that a thread has in flight while it copies a stack
 //   THREADS, RESIDENT_BLOCKS  in a block, and per multiprocessor
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const int pixels = planes.height * planes.width, at_once = THREADS >> shift;
 
   const Tile tile = Tile::of(p.lists, p.first_block);
-  // The last planes first, since a transposition leaves those in L2.
+  // The last planes go first, since a transposition leaves those in L2.
   const int32 slab = int32(p.lists.slabs.value) - 1 - tile.slab;
   const int32 turn = p.turns == 1 ? 0 : slab % p.turns;
   const int32 first_stack = (p.turns == 1 ? slab : slab / p.turns) << shift;
@@ -87,9 +87,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     int32 i, j;
     const int32 k = tile.box(p.lists, readers.bins.locate(index, i, j));
     const auto moves = planes.offsets_of(k, readers.channel, i, j);
-    const auto [box, place] = planes.boxes.upright(k);
-    // The first image's blocks also fill in the bad boxes.
-    if (greater(place.image, 0) != tile.image) continue;
+    const auto [box, map_index] = planes.boxes.upright(k);
+    // The first image's blocks also fill in the invalid boxes.
+    if (greater(map_index.image, 0) != tile.image) continue;
     const auto pixel = [&](int at) { return read_pack<DEPTH>(staged + at); };
     const auto means = read_staged<DEPTH>(planes.axes(box, moves, i, j), planes.width, pixel);
     RESULT* out = p.out + planes.output_at(k, readers.channel, i, j);
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     for (int d = 0; d < DEPTH; ++d) {
       if (d < stack.planes) {
         out[d * planes.output_step()] =
-            convert<RESULT>(place.image < 0 ? not_a_number<Real>() : means[d]);
+            convert<RESULT>(map_index.image < 0 ? not_a_number<Real>() : means[d]);
       }
     }
   }
@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool_direct(const PlanesFo
       const int32 j = int32(planes.bin_columns.divmod(k)), i = int32(planes.bin_rows.divmod(k));
       if (!CHANNELS_LAST) c = int32(planes.out_channels.divmod(k));
       const auto moves = planes.offsets_of(int32(k), c, i, j);
-      const auto [box, place] = planes.boxes.upright(int32(k));
+      const auto [box, map_index] = planes.boxes.upright(int32(k));
       auto axes = planes.axes(box, moves, i, j);
       if (team > 1) {
         const Range rows = axes.down.pixels;
@@ -125,8 +125,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool_direct(const PlanesFo
         axes.down.restrict_to({rows.first + member * band, rows.first + (member + 1) * band});
       }
       mean[0] = not_a_number<Real>();
-      if (place.image >= 0) {
-        const FEATURE* plane = p.x + planes.plane_at(place.image, planes.channel_of(c, i, j));
+      if (map_index.image >= 0) {
+        const FEATURE* plane = p.x + planes.plane_at(map_index.image, planes.channel_of(c, i, j));
         const auto pixel = [&](OFFSET at) { return load_pack<1>(plane + at); };
         mean = read_bin<1>(axes, planes.width, planes.pixel_stride(), pixel).means;
       }

@@ -6,7 +6,7 @@
 // bins, a thread for each axis, and stages the gradients of those that meet the tile. Bit masks say
 // which bins touch each row and column, and a pixel adds those in both, in order.
 //
-// Macros, from plan_gather in planes/plans.py, beside those above and planes.cuh's:
+// Macros, from plan_gather in _cuda/planes.py, beside those above and planes.cuh's:
 //   GRAD, RESULT              the types of `grad` and `grad_x`
 //   LONG_SUMS                 take a step of Kahan's sum after each round
 //   THREADS, RESIDENT_BLOCKS  in a block, and per multiprocessor
@@ -34,7 +34,7 @@ struct Round {
   uint32 touching[2][WORDS][TILE_WIDTH];  // a bit for each entry, on each row and each column
   uint32 meeting[2][WORDS];               // the same, on any
 
-  // The first 2 * ENTRIES threads call it.
+  // Computes the weights of a round's bins. The first 2 * ENTRIES threads call it.
   DEVICE void tabulate(const GatherParams& p, const Tile& tile, const Readers& readers,
                        int64 first_entry) {
     const int entry = threadIdx.x % ENTRIES, lane = threadIdx.x % WARP;
@@ -44,8 +44,8 @@ struct Round {
       int32 i, j;
       const int32 k = tile.box(p.lists, readers.bins.locate(first_entry + entry, i, j));
       const auto moves = p.planes.offsets_of(k, readers.channel, i, j);
-      const auto [box, place] = p.planes.boxes.upright(k);
-      const bool is_here = place.image == tile.image;
+      const auto [box, map_index] = p.planes.boxes.upright(k);
+      const bool is_here = map_index.image == tile.image;
       const auto bin = p.planes.bin(box, is_x ? j : i, is_x ? moves[0] : moves[1], is_x);
       const int32 corner = is_x ? tile.left : tile.top;
       const Range pixels = bin.pixels.within({corner, corner + (is_x ? TILE_WIDTH : TILE_HEIGHT)});
@@ -63,7 +63,7 @@ struct Round {
     if (lane == 0) meeting[is_x][entry / WARP] = any;
   }
 
-  // A warp takes every few entries, with its lanes across the planes.
+  // Loads the round's gradients. A warp takes every few entries, with its lanes across the planes.
   DEVICE void stage(const GatherParams& p, int planes) {
     constexpr int WARPS = THREADS / WARP, LOADS = ENTRIES / WARPS;
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
@@ -81,7 +81,7 @@ struct Round {
     }
   }
 
-  // No zero weight is applied, so that a NaN stays where it has weight.
+  // Adds the round to a pixel. No zero weight is applied, so that a NaN stays where it has weight.
   DEVICE void add_to(Pack<Real, DEPTH>& sums, int x, int y) const {
     Pack<uint32, WORDS> words;
 #pragma unroll

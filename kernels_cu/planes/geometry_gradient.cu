@@ -3,7 +3,7 @@
 // A team of threads owns one pair of offsets, or one box, which counts as one class with one part.
 // It shares out the outputs that depend on them, and adds up their terms in a fixed order.
 //
-// Macros, from plan_geometry in planes/plans.py, beside those of planes.cuh:
+// Macros, from plan_geometry in _cuda/planes.py, beside those of planes.cuh:
 //   FEATURE, GRAD             the types of the map and of `grad`
 //   THREADS, RESIDENT_BLOCKS  in a block, and per multiprocessor
 #include "planes.cuh"
@@ -27,24 +27,25 @@ struct Part {
     OFFSET rest = OFFSET(index);
     column = int32(planes.part_columns.divmod(rest));
     row = int32(planes.part_rows.divmod(rest));
-    // Boxes before classes, so that the blocks that run together read the same few planes.
+    // Boxes vary faster than classes, so that the blocks that run together read the same few
+    // planes.
     offset_class = IS_DEFORMED ? int32(rest / planes.boxes.count) : 0;
     k = int32(rest - OFFSET(offset_class) * planes.boxes.count);
   }
 };
 
-// The sums over terms `first`, `first + step` and so on.
+// Returns the sums over terms `first`, `first + step` and so on.
 DEVICE Pack<Real, DERIVATIVES> add_terms(const PlanesGeometryParams& p, const Part& part, int first,
                                          int step) {
   const Planes& planes = p.planes;
   const auto moves = planes.offsets_at(part.k, part.offset_class, part.row, part.column);
-  const auto [box, place] = planes.boxes.upright(part.k);
+  const auto [box, map_index] = planes.boxes.upright(part.k);
   const int32 class_channels = Planes::count(planes.class_channels);
   const BinBlock bins{
       bins_of_group(part.row, Planes::count(planes.part_rows), Planes::count(planes.bin_rows)),
       bins_of_group(part.column, Planes::count(planes.part_columns),
                     Planes::count(planes.bin_columns))};
-  const int64 terms = place.image < 0 ? 0 : int64(class_channels) * bins.size();
+  const int64 terms = map_index.image < 0 ? 0 : int64(class_channels) * bins.size();
   Pack<Real, DERIVATIVES> totals{}, pending{};
 #pragma unroll 1
   for (int64 term = first; term < terms; term += step) {
@@ -53,7 +54,7 @@ DEVICE Pack<Real, DERIVATIVES> add_terms(const PlanesGeometryParams& p, const Pa
     const Real grad = convert<Real>(load(p.grad + planes.output_at(part.k, c, i, j)));
     const auto axes = planes.axes(box, moves, i, j);
     if (axes.is_empty()) continue;
-    const FEATURE* plane = p.x + planes.plane_at(place.image, planes.channel_of(c, i, j));
+    const FEATURE* plane = p.x + planes.plane_at(map_index.image, planes.channel_of(c, i, j));
     const auto reading = read_bin<1>(axes, planes.width, planes.pixel_stride(),
                                      [&](OFFSET at) { return load_pack<1>(plane + at); });
 #pragma unroll

@@ -1,6 +1,6 @@
 // largest[k] = max |offsets[k, :]|, which bounds how far box k's bins can move. A NaN leaves its
 // bin no samples, so it is passed over. A block owns a box, and a thread every THREADS-th offset.
-// Macros, from plan_largest in planes/plans.py: REAL (the offsets' type), THREADS (in a block).
+// Macros, from plan_largest in _cuda/planes.py: REAL (the offsets' type), THREADS (in a block).
 #include "../common/common.cuh"
 
 struct LargestParams {

@@ -1,5 +1,5 @@
-// What the planes kernels share. Each output is one bin of one plane, whose weights a thread works
-// out as it goes, for a square of SEGMENT x SEGMENT pixels at a time.
+// Holds what the planes kernels share. Each output is one bin of one plane, whose weights a thread
+// works out as it goes, for a square of SEGMENT x SEGMENT pixels at a time.
 // Macros, beside AXIS (upright.cuh) and REAL (bins.cuh): CHANNELS_LAST (the memory order of the
 // call), OFFSET (the type of an index into any of its arrays).
 #pragma once
@@ -20,7 +20,7 @@ DEVICE Range bins_of_group(int32 group, int32 groups, int32 bins) {
   return {int32(rounded_up / uint32(groups)), int32((rounded_up + bins) / uint32(groups))};
 }
 
-// The bins in some rows and columns, repeated for each of several boxes or channels.
+// Holds the bins in some rows and columns, repeated for each of several boxes or channels.
 struct BinBlock {
   Range rows, columns;
 
@@ -39,7 +39,7 @@ struct BinBlock {
   }
 };
 
-// The outputs that read one channel of the map.
+// Holds the outputs that read one channel of the map.
 struct Readers {
   int32 channel;  // of the output
   BinBlock bins;
@@ -58,7 +58,7 @@ struct Planes {
   int32 height, width;
   AxisRule rule;
   Constant scale;
-  Whole rows, columns;  // of bins
+  LaunchCount rows, columns;  // of bins
   Divisor out_channels;
   Divisor bin_rows, bin_columns;
   Divisor group_rows, group_columns;
@@ -74,7 +74,7 @@ struct Planes {
     return image * pixels * channels + channel * (CHANNELS_LAST ? 1 : pixels);
   }
 
-  // From one channel of the output to the next.
+  // Returns the distance from one channel of the output to the next.
   DEVICE OFFSET output_step() const {
     return CHANNELS_LAST ? 1 : OFFSET(count(bin_rows)) * count(bin_columns);
   }
@@ -99,20 +99,20 @@ struct Planes {
 
   DEVICE OFFSET parts() const { return OFFSET(count(part_rows)) * count(part_columns); }
 
-  // Where an x offset is. Its y offset is `parts()` further on.
+  // Returns where an x offset is. Its y offset is `parts()` further on.
   DEVICE OFFSET offset_at(int32 k, int32 offset_class, int32 row, int32 column) const {
     return (OFFSET(k) * count(classes) + offset_class) * 2 * parts() +
            OFFSET(row) * count(part_columns) + column;
   }
 
-  // The x and y offsets of one part.
+  // Returns the x and y offsets of one part.
   DEVICE Pack<Real, 2> offsets_at(int32 k, int32 offset_class, int32 row, int32 column) const {
     if (!IS_DEFORMED || !offsets) return {};
     const Real* pair = offsets + offset_at(k, offset_class, row, column);
     return {load(pair), load(pair + parts())};
   }
 
-  // Those of output (k, c, i, j).
+  // Returns the x and y offsets of output (k, c, i, j).
   DEVICE Pack<Real, 2> offsets_of(int32 k, int32 c, int32 i, int32 j) const {
     if (!IS_DEFORMED) return {};
     return offsets_at(k, class_channels.quotient(c),
@@ -120,7 +120,7 @@ struct Planes {
                       group_of_bin(j, count(part_columns), count(bin_columns)));
   }
 
-  // Bin `index` of a box along one axis.
+  // Returns bin `index` of a box along one axis.
   template <typename Kind = Axis>
   DEVICE auto bin(const Pack<Real, 4>& box, int32 index, Real offset, bool is_x) const {
     const Kind axis = Kind::over(is_x ? box[0] : box[1], is_x ? box[2] : box[3], scale.as<Real>(),
@@ -139,8 +139,9 @@ struct Planes {
   }
 };
 
-// Up to `depth` planes whose bins have the same weights, since they are of one group and of one
-// class of offsets. Stacks are numbered as channels are, so with a depth of 1 they are the same.
+// Holds up to `depth` planes whose bins have the same weights, since they are of one group and of
+// one class of offsets. Stacks are numbered as channels are, so with a depth of 1 they are the
+// same.
 template <int depth>
 struct Stack {
   Readers readers;  // of the first plane
@@ -167,7 +168,7 @@ struct Reading {
   Pack<Real, 4> derivatives;  // of the first plane: by x1, y1, x2, y2; or by the x and y offsets
 };
 
-// `pixel(offset)` reads `depth` planes, whose neighbouring pixels are `step` apart.
+// Reads one bin. `pixel(offset)` reads `depth` planes, whose neighbouring pixels are `step` apart.
 template <int depth, typename Bin, typename Index, typename Read>
 DEVICE Reading<depth> read_bin(const BinAxes<Bin>& axes, int32 width, Index step, Read pixel) {
   constexpr int ROWS = depth == 1 ? SEGMENT : 1;  // that are loaded before the first is used
@@ -217,8 +218,8 @@ DEVICE Reading<depth> read_bin(const BinAxes<Bin>& axes, int32 width, Index step
   return reading;
 }
 
-// `read_bin` for planes in shared memory. Equal weights need no segments, and then a thread waits
-// only for the lane with the most pixels.
+// Reads one bin from planes in shared memory. Equal weights need no segments, and then a thread
+// waits only for the lane with the most pixels.
 template <int depth, typename Bin, typename Read>
 DEVICE Pack<Real, depth> read_staged(const BinAxes<Bin>& axes, int32 width, Read pixel) {
   if constexpr (is_same<Axis, MeanAxis>) {
@@ -249,7 +250,7 @@ DEVICE Pack<Real, depth> read_staged(const BinAxes<Bin>& axes, int32 width, Read
 template <typename T>
 constexpr int PER_VECTOR = 16 / sizeof(T);
 
-// How many elements `address` lies past a multiple of 16 bytes.
+// Returns how many elements `address` lies past a multiple of 16 bytes.
 template <typename T>
 DEVICE int phase_of(const T* address) {
   return int(reinterpret_cast<uint64>(address) % 16 / sizeof(T));

@@ -1,11 +1,11 @@
-// The sum and the shapes of gather.cu, in either memory order, for when few planes share offsets.
+// Computes the same sum as gather.cu, in either memory order, for when few planes share offsets.
 //
 // A block owns one tile of a few neighbouring planes in shared memory, a warp for each plane, and
 // writes it once. Each lane takes a bin, and all lanes add one square of pixels in step. Two lanes
 // can then meet only if their squares have the same corner, and the later one waits a round. So the
 // order of the sums depends on the inputs alone.
 //
-// Macros, from plan_scatter in planes/plans.py, beside those of planes.cuh:
+// Macros, from plan_scatter in _cuda/planes.py, beside those of planes.cuh:
 //   GRAD, RESULT              the types of `grad` and `grad_x`
 //   COMPENSATED               use Kahan's sum, at twice the shared memory
 //   TILE_BITS                 bits that number the pixels of the largest tile
@@ -25,7 +25,7 @@ struct ScatterParams {
   int32 pitch;  // from one warp's tile to the next: whole vectors, with one to spare
 };
 
-// One warp's sums over the tile.
+// Holds one warp's sums over the tile.
 struct Sums {
   Range rows, columns;
   Real* totals;
@@ -42,7 +42,7 @@ struct Sums {
   }
 };
 
-// Whether this lane is the first of those that want `corner`. The whole warp calls it.
+// Returns whether this lane is the first of those that want `corner`. The whole warp calls it.
 DEVICE bool is_first_at(int corner, bool wants) {
   uint32 rivals = __ballot_sync(ALL_LANES, wants) & lanes_before();
 #pragma unroll
@@ -97,12 +97,12 @@ DEVICE void add_boxes(const ScatterParams& p, const Sums& sums, const Readers& r
       const int32 k = tile.box(p.lists, readers.bins.locate(index, i, j));
       grad = convert<Real>(load(p.grad + planes.output_at(k, readers.channel, i, j)));
       const auto moves = planes.offsets_of(k, readers.channel, i, j);
-      const auto [box, place] = planes.boxes.upright(k);
+      const auto [box, map_index] = planes.boxes.upright(k);
       axes = planes.axes(box, moves, i, j);
       axes.down.restrict_to(sums.rows);
       axes.across.restrict_to(sums.columns);
       row_step = axes.down.steps().first, column_step = axes.across.steps().first;
-      is_busy = !axes.is_empty() && place.image == tile.image;
+      is_busy = !axes.is_empty() && map_index.image == tile.image;
     }
 
     Segment rows{}, columns{};

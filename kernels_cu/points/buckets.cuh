@@ -6,10 +6,11 @@
 
 #include "points.cuh"
 
-// A bucket's most cells. points/many.py repeats these.
+// A bucket has at most this many cells. _cuda/points.py repeats these.
 constexpr int BUCKET_HEIGHT = 8, BUCKET_WIDTH = 16;
 
-// One axis of a level. Its buckets are about equal, since a sliver would keep few threads busy.
+// Cuts one axis of a level. Its buckets are about equal, since a sliver would keep few threads
+// busy.
 struct Cuts {
   uint32 count, size, inverse;
 
@@ -33,7 +34,7 @@ struct Buckets {
   LevelBuckets at[MOST_LEVELS];
   int32 count;  // also the bucket of points that are off their level
 
-  // The whole block calls it, after `levels.read`.
+  // Cuts every level. The whole block calls it, after `levels.read`.
   DEVICE void cut(const PointsParams& p, const Levels& levels) {
     if (const int number = threadIdx.x; number < WARP) {
       const bool is_real = number < p.shapes.levels && !levels.are_wrong;

@@ -1,9 +1,9 @@
-// The sorted list from which the gradient of the value is summed. It reads no macros.
+// Defines the sorted list from which the gradient of the value is summed. It reads no macros.
 #pragma once
 
 #include "../common/common.cuh"
 
-// A point's bucket, and its number among the Q * T points of its head.
+// Holds a point's bucket, and its number among the Q * T points of its head.
 struct __align__(8) Entry {
   int32 bucket, number;
 };

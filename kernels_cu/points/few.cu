@@ -6,7 +6,7 @@
 // more points than the list holds. Then it takes them in batches, and adds to sums in global
 // memory.
 //
-// Macros, from points/few.py, beside those of tile.cuh:
+// Macros, from _cuda/points.py, beside those of tile.cuh:
 //   ROUNDS          the points of a batch that a thread lists
 //   UNROLL, BLOCKS  the taps whose loads are in flight together, and the blocks to fit on an SM
 #include "ranks.cuh"
@@ -38,7 +38,7 @@ struct __align__(16) Batch {
   uint16 sizes[MOST_PIXELS];
 };
 
-// A point's four taps, and their places in the list or -1.
+// Holds a point's four taps, and their positions in the list or -1.
 struct Taps {
   Real weight, across, down;
   uint32 key;  // the first tap's, which wraps around if that is before the tile

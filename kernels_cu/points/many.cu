@@ -6,7 +6,7 @@
 // pixel make many pieces, and so keep all blocks busy. In `points_merge` a group owns a pixel, and
 // adds the sums of all pieces that reach it, in order.
 //
-// Macros, from points/many.py, beside those of points.cuh:
+// Macros, from _cuda/points.py, beside those of points.cuh:
 //   ROUNDS          the points of a piece that a thread sorts
 //   ROW             the channels in a row of `sums`: a slice, or all if they are fewer
 //   STRIDES         whether there may be more buckets than blocks. That loop costs registers.
@@ -19,9 +19,9 @@ constexpr int PIECE = ROUNDS * THREADS, CELLS = BUCKET_HEIGHT * BUCKET_WIDTH, CE
 constexpr int QUADS_ACROSS = BUCKET_WIDTH / 2, PIXELS = (BUCKET_HEIGHT + 1) * (BUCKET_WIDTH + 1);
 static_assert(CELLS == 4 * GROUPS && CELLS == 1 << CELL_BITS);
 
-// Where one head's pieces keep their sums, from this lane's channels on. A bucket's first piece has
-// its pixels in a picture of the level. Piece k of a bucket that starts at entry e has the slot
-// e / PIECE + k, which no other has.
+// Says where one head's pieces keep their sums, from this lane's channels on. A bucket's first
+// piece has its pixels in a picture of the level. Piece k of a bucket that starts at entry e has
+// the slot e / PIECE + k, which no other has.
 struct Partials {
   Real* first;
 
@@ -60,8 +60,9 @@ struct Shared {
   };
 };
 
-// A block's piece of a bucket. The pieces take the entries in turn, 32 at a time, so that each has
-// points from all over the bucket. One thread describes it in shared memory, to spare registers.
+// Describes a block's piece of a bucket. The pieces take the entries in turn, 32 at a time, so that
+// each has points from all over the bucket. One thread describes it in shared memory, to spare
+// registers.
 struct __align__(16) Piece {
   Level level;
   Head head;

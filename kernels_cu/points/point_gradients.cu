@@ -1,4 +1,5 @@
-// The gradients of the weights and locations, from each tap's dot, grad[n,q,m] · value[n,pixel,m].
+// Computes the gradients of the weights and locations, from each tap's dot, grad[n,q,m] ·
+// value[n,pixel,m].
 //
 // A group owns all slices of one query's head. In each round its lanes locate a point each, all add
 // their channels to the dots of every one of those points, and each gets its own point's totals.

@@ -1,11 +1,11 @@
-// What the kernels of deformable attention share: their parameters, the levels, and a point's
-// place.
+// Holds what the kernels of deformable attention share: their parameters, the levels, and a point's
+// taps.
 //
 // A head is the D channels of one of an image's M heads. Each of its Q queries has T points. A
 // group of LANES threads works on one query or pixel, with WIDTH channels in each lane. A
 // slice is those LANES * WIDTH channels.
 //
-// Macros, from points/plans.py:
+// Macros, from _cuda/points.py:
 //   VALUE, GRAD, LOCATION, WEIGHT  the types of those arrays, and of their gradients
 //   ONE_SLICE                      whether a slice is exactly the head
 //   LANES, WIDTH, THREADS          as above, and the threads of a block
@@ -58,7 +58,7 @@ struct Share {
     if (!by_head) run = p.runs.divmod(rest);
     image = rest;
   }
-  // The number of this head in all of `rows` rows an image, such as the queries.
+  // Returns this head's index in an array that has `rows` rows, such as queries, for each image.
   DEVICE int64 at(const PointsParams& p, int32 rows, int32 row) const {
     return (uint64(uint32(image)) * uint32(rows) + uint32(row)) * uint32(p.heads.value) +
            uint32(head);
@@ -73,7 +73,8 @@ struct Levels {
   Level at[MOST_LEVELS];
   int32 are_wrong;
 
-  // The whole block calls it. Wrong shapes leave a last level that every search ends at.
+  // Reads the levels' shapes. Wrong ones leave a last level that every search ends at. The whole
+  // block calls it.
   DEVICE void read(const PointsParams& p) {
     if (const int level = threadIdx.x; level < WARP) {
       const Shapes& s = p.shapes;
@@ -104,8 +105,8 @@ struct Levels {
   }
 };
 
-// A point along one axis: between the pixels `low` and `low + 1`. A NaN is off the level, and is
-// kept in `fraction`.
+// Locates a point along one axis: between the pixels `low` and `low + 1`. A NaN is off the level,
+// and is kept in `fraction`.
 struct Axis {
   int32 low;
   Real fraction;
@@ -127,7 +128,7 @@ struct Axis {
 struct Point {
   Axis x, y;
 
-  // The pixel of tap (dy, dx) = (tap / 2, tap % 2), or -1 off the level.
+  // Returns the pixel of tap (dy, dx) = (tap / 2, tap % 2), or -1 off the level.
   DEVICE int32 pixel(const Level& level, int tap) const {
     const bool is_on = x.has(tap % 2, level.width) && y.has(tap / 2, level.height);
     return is_on ? level.start + (y.low + tap / 2) * level.width + x.low + tap % 2 : -1;
@@ -159,7 +160,8 @@ DEVICE Point locate(Pack<LOCATION, 2> given, const Level& level, bool is_wrong =
           Axis(location[1], level.height)};
 }
 
-// What a lane reads of one of a query's points. Past their end it reads the last again.
+// Loads one of a query's points, or past their end the last one again. Going through a Head would
+// cost the kernels that stay on one query more registers and instructions.
 struct Sample {
   Pack<LOCATION, 2> location;
   WEIGHT weight;
@@ -170,8 +172,8 @@ struct Sample {
   }
 };
 
-// Where a group keeps its nth point in shared memory: beside the other groups' of its warp, so that
-// they read different banks.
+// Returns where a group keeps its nth point in shared memory: beside the other groups' of its warp,
+// so that they read different banks.
 DEVICE int slot(int n) {
   return threadIdx.x / WARP * WARP + n * (WARP / LANES) + threadIdx.x % WARP / LANES;
 }

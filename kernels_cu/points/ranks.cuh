@@ -1,11 +1,23 @@
-// A block's stable counting sort, in shared memory. It reads the macro THREADS.
+// Sorts a block's items stably by counting, in shared memory. It reads the macro THREADS.
 #pragma once
 
 #include "../common/collective.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 
-// Each warp's count of the items in each bin, which `scan` turns into the place of its first.
+// Returns how many of the warp's items precede this one in its bin, or -1 if it has none, and adds
+// the items to `counts`. `peers` are the lanes with an item in that bin. The whole warp calls it.
+template <typename Count>
+DEVICE int32 rank_in_warp(Count* counts, bool has_bin, int bin, uint32 peers) {
+  const int32 rank = has_bin ? counts[bin] + __popc(peers & lanes_before()) : -1;
+  __syncwarp();
+  if (has_bin && peers >> threadIdx.x % WARP == 1) counts[bin] = rank + 1;
+  __syncwarp();
+  return rank;
+}
+
+// Holds each warp's count of the items in each bin, which `scan` turns into the position of its
+// first.
 template <int bins>
 struct __align__(16) Ranks {
   static_assert(bins % (4 * WARP) == 0 && bins <= 4 * THREADS);
@@ -23,15 +35,9 @@ struct __align__(16) Ranks {
     __syncwarp();
   }
 
-  // Returns how many of the warp's items precede this one in its bin, or -1 if it is not listed.
-  // `alike` are the lanes with the same bin.
+  // Returns an item's rank in its bin, or -1. `alike` are the lanes with the same bin.
   DEVICE int32 count(bool is_listed, int bin, uint32 alike) {
-    const uint32 peers = alike & __ballot_sync(ALL_LANES, is_listed);
-    const int32 rank = is_listed ? own()[bin] + __popc(peers & lanes_before()) : -1;
-    __syncwarp();
-    if (is_listed && peers >> threadIdx.x % WARP == 1) own()[bin] = rank + 1;
-    __syncwarp();
-    return rank;
+    return rank_in_warp(own(), is_listed, bin, alike & __ballot_sync(ALL_LANES, is_listed));
   }
 
   // Returns the number of items, and writes each bin's. The whole block calls it after a barrier.

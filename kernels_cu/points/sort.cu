@@ -4,13 +4,11 @@
 // warp OWNED consecutive rows of 32 entries in it. `points_count` and `points_scan` first tell
 // each tile where its digits go. For the first pass list.cu has done the counting.
 //
-// Macros, from points/sorting.py:
+// Macros, from _cuda/points.py:
 //   OWNED    the entries of a thread
 //   THREADS  one for each digit
-#include "../common/collective.cuh"
 #include "entries.cuh"
-
-constexpr int WARPS = THREADS / WARP;
+#include "ranks.cuh"
 
 struct SortParams {
   const Entry* source;
@@ -42,22 +40,17 @@ struct Tile {
     return entries[n].bucket >> p.shift & (DIGITS - 1);
   }
 
-  // Each warp's count of each digit, and how many equal digits precede each entry in its warp.
+  // Counts each warp's digits, and returns how many equal digits precede each entry in its warp.
   DEVICE Pack<int32, OWNED> rank(const SortParams& p, int32 (&of_warps)[WARPS][DIGITS]) const {
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) of_warps[warp][threadIdx.x] = 0;
     __syncthreads();
     Pack<int32, OWNED> ranks = {};
-    const int lane = threadIdx.x % WARP;
 #pragma unroll
     for (int n = 0; n < OWNED; ++n) {
       const bool is_there = first + n * WARP < p.count;
-      const uint32 equal = __ballot_sync(ALL_LANES, is_there) & lanes_alike<8>(digit(p, n));
-      int32& count = of_warps[threadIdx.x / WARP][digit(p, n)];
-      ranks[n] = count + __popc(equal & lanes_before());
-      __syncwarp();
-      if (equal >> lane == 1) count = ranks[n] + 1;
-      __syncwarp();
+      const uint32 peers = __ballot_sync(ALL_LANES, is_there) & lanes_alike<8>(digit(p, n));
+      ranks[n] = rank_in_warp(of_warps[threadIdx.x / WARP], true, digit(p, n), peers);
     }
     __syncthreads();
     return ranks;

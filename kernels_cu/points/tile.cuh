@@ -3,7 +3,7 @@
 // The GPU cuts them, since the host may not know the shapes. A level with more points to a pixel
 // has smaller tiles.
 //
-// Macros, from points/few.py, beside those of points.cuh:
+// Macros, from _cuda/points.py, beside those of points.cuh:
 //   TILE_POINTS                the most that a tile is expected to hold
 //   LEAST_PIXELS, MOST_PIXELS  bounds on a tile's area, which like its sides are powers of two
 //   AHEAD                      the locations whose loads are in flight together
@@ -26,7 +26,8 @@ struct __align__(16) Tile {
   uint32 inverse;             // 2^30 over `points`
   int32 tiles;                // of all levels
 
-  // The whole block calls it, after `levels.read`. Only `tiles` is set if `number` is past them.
+  // Finds tile `number`, or sets only `tiles` if there is none. The whole block calls it, after
+  // `levels.read`.
   DEVICE void find(const PointsParams& p, const Levels& levels, int32 number) {
     if (const int lane = threadIdx.x; lane < WARP) {
       const bool is_real = lane < (levels.are_wrong ? 1 : p.shapes.levels);

@@ -6,7 +6,7 @@
 // cuts the bins of its boxes into chunks of CHUNK x CHUNK, tabulates the weights of BATCH chunks,
 // and adds them in order, LOADS columns of bins at a time.
 //
-// Macros, from plan_backward in separable/plans.py, beside those above and separable.cuh's:
+// Macros, from plan_backward in _cuda/separable.py, beside those above and separable.cuh's:
 //   GRAD, RESULT              the types of `grad` and of the maps' gradient
 //   CHUNKS_PER_TOTAL          chunks added in registers between two steps of Kahan's sum
 //   THREADS, RESIDENT_BLOCKS  in a block, and per multiprocessor
@@ -24,7 +24,7 @@ struct BackwardParams {
 constexpr int CHUNK = 8;  // a byte holds a bit for each bin of an axis
 static_assert(BATCH * 2 * CHUNK <= THREADS && (BATCH & (BATCH - 1)) == 0);
 
-// A range that holds every bin with weight on `pixels`.
+// Returns a range that holds every bin with weight on `pixels`.
 DEVICE Range bins_near(const Axis& axis, int32 bins, Range pixels) {
   if (bins <= CHUNK || fabs(axis.bin) < Real(1e-20)) return {0, bins};
   const Real slack = 1 + (fabs(axis.start) + fabs(axis.bin) * bins + pixels.end) * Real(1e-6);
@@ -34,7 +34,7 @@ DEVICE Range bins_near(const Axis& axis, int32 bins, Range pixels) {
           int32(clamp(greater(from, to) + 1, Real(0), Real(bins)))};
 }
 
-// Which chunks fill the slots of a batch: 2^shift of each of `boxes` boxes.
+// Says which chunks fill the slots of a batch: 2^shift of each of `boxes` boxes.
 struct Selected {
   int32 first_box;
   int boxes, shift;
@@ -43,7 +43,7 @@ struct Selected {
   DEVICE int slots() const { return boxes << shift; }
 };
 
-// The weights of BATCH chunks on the tile.
+// Holds the weights of BATCH chunks on the tile.
 struct Batch {
   // The padding puts the bins that a warp writes together in different banks.
   static constexpr int PITCH = TILE_WIDTH + TILE_HEIGHT + QUAD;
@@ -63,13 +63,13 @@ struct Batch {
     const bool is_x = thread / CHUNK % 2;
     const int32 k =
         tile.box(p.lists, selected.first_box + lesser(slot >> selected.shift, selected.boxes - 1));
-    const auto [box, place] = p.boxes.upright(k);
+    const auto [box, map_index] = p.boxes.upright(k);
     const Level level = pooling.level(tile.level);
     const Axis axis = pooling.axis(box, level, is_x);
     const int32 length = is_x ? level.width : level.height, corner = is_x ? tile.left : tile.top;
     const Range owned{corner, lesser(corner + (is_x ? TILE_WIDTH : TILE_HEIGHT), length)};
-    const bool is_here = (slot < selected.slots()) & (place.image == tile.image) &
-                         (place.level == pooling.first_level + tile.level);
+    const bool is_here = (slot < selected.slots()) & (map_index.image == tile.image) &
+                         (map_index.level == pooling.first_level + tile.level);
 
     Range bins = bins_near(axis, is_x ? pooling.bin_columns : pooling.bin_rows, owned);
     const uint32 along = is_here ? (bins.size() + CHUNK - 1) / CHUNK : 0;
@@ -148,8 +148,8 @@ struct Batch {
   }
 };
 
-// The thread's number, with the warps rotated by `turn`. Only the first warps tabulate, so this
-// spreads them over the schedulers. It also stops the compiler from hoisting their addresses.
+// Returns the thread's number, with the warps rotated by `turn`. Only the first warps tabulate, so
+// this spreads them over the schedulers. It also stops the compiler from hoisting their addresses.
 DEVICE uint32 thread_in_turn(uint32 turn) { return (threadIdx.x + turn * WARP) % THREADS; }
 
 DEVICE void add_boxes(const BackwardParams& p, const Tile& tile, Totals& totals, Strip& strip) {

@@ -3,7 +3,7 @@
 // separable_box_gradient: a block owns some pieces of a box (taps.cuh), and writes their share.
 // add_shares: a thread owns one number of `out`, (K, 4 or 5), and adds its shares in order.
 //
-// Macros, from plan_box_gradient in separable/plans.py, beside those of taps.cuh and separable.cuh:
+// Macros, from plan_box_gradient in _cuda/separable.py, beside those of taps.cuh and separable.cuh:
 //   GRAD, RESIDENT_BLOCKS  the type of `grad`, and the blocks per multiprocessor
 #include "taps.cuh"
 
@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const int32 k = int32(item % uint32(p.boxes.count)),
                 first = int32(item / uint32(p.boxes.count));
     const Upright<Real> box = p.boxes.upright(k);
-    const int level = box.place.level - pooling.first_level, image = box.place.image;
+    const int level = box.map_index.level - pooling.first_level, image = box.map_index.image;
     if (level < 0 || level >= MAX_LEVELS) continue;
     const Source source(pooling, box.corners, pooling.level(level), p.maps[level], image);
 

@@ -2,7 +2,7 @@
 //
 // A block owns a piece of a box (taps.cuh), and a thread one bin of one group of channels.
 //
-// Macros, from plan_forward in separable/plans.py, beside those of taps.cuh and separable.cuh:
+// Macros, from plan_forward in _cuda/separable.py, beside those of taps.cuh and separable.cuh:
 //   RESULT           the output's type
 //   STAGED           for channels first: sum over y with threads along the map's rows, into shared
 //                    memory, and then over x with threads along the output
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   int64 item = p.first_block + blockIdx.x;
   const int32 k = int32(p.box_count.divmod(item));
   const Upright<Real> box = p.boxes.upright(k);
-  const int level = box.place.level - pooling.first_level, image = box.place.image;
+  const int level = box.map_index.level - pooling.first_level, image = box.map_index.image;
   if (level < 0 || level >= MAX_LEVELS) return;
   const Source source(pooling, box.corners, pooling.level(level), p.maps[level], image);
   const Piece piece(p.pieces, pooling, int32(item));

@@ -1,4 +1,4 @@
-// What the separable kernels share. Macros, beside AXIS (upright.cuh) and REAL (bins.cuh):
+// Holds what the separable kernels share. Macros, beside AXIS (upright.cuh) and REAL (bins.cuh):
 //   WIDTH          channels in a group, which divides their number
 //   CHANNELS_LAST  the memory order of the maps and the output
 //   OFFSET         the type of an index into one image of a map, or one box of the output
@@ -15,7 +15,7 @@ struct Pooling {
   Size maps[MAX_LEVELS];
   Constant scales[MAX_LEVELS];
   AxisRule rule;
-  Whole rows, columns;  // of bins
+  LaunchCount rows, columns;  // of bins
   int32 first_level, channels;
   int32 bin_rows, bin_columns;
 
@@ -34,7 +34,7 @@ using Sums = Pack<Real, WIDTH>;
 // Offsets are added without a sign, which keeps the compiler from widening each of their terms.
 using Offset = Select<sizeof(OFFSET) == 4, uint32, uint64>;
 
-// How one image of a map, or one box of the output, lies in memory.
+// Describes how one image of a map, or one box of the output, lies in memory.
 struct Layout {
   int32 channels;
   Offset pixels;
@@ -42,8 +42,8 @@ struct Layout {
   DEVICE Offset of_pixel(Offset pixel) const { return CHANNELS_LAST ? pixel * channels : pixel; }
   DEVICE Offset of_group(int32 group) const { return group * WIDTH * (CHANNELS_LAST ? 1 : pixels); }
 
-  // Image or box `index` of `all`. Adding as integers stops the compiler from folding this sum into
-  // each later offset, so that an access costs one wide multiply-add.
+  // Returns image or box `index` of `all`. Adding as integers stops the compiler from folding this
+  // sum into each later offset, so that an access costs one wide multiply-add.
   template <typename T>
   DEVICE T* find(T* all, int64 index) const {
     return reinterpret_cast<T*>(reinterpret_cast<uint64>(all) +

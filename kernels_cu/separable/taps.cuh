@@ -1,4 +1,4 @@
-// How the separable engine reads the features, for the output and for the boxes' gradient.
+// Reads the features for the separable engine's output, and for the gradient of its boxes.
 //
 // A block takes a piece of one box: a patch of at most PATCH x PATCH bins, and a slab of channels.
 // It tabulates the patch's taps once, and a thread then gathers one bin of one group of channels.
@@ -47,7 +47,7 @@ struct Piece {
     groups = {group, group + lesser(all.slab_groups, pooling.channels / WIDTH - group)};
   }
 
-  // Where bin (i, j) of the patch is in one box of the output.
+  // Returns where bin (i, j) of the patch is in one box of the output.
   DEVICE Offset offset(const Layout& pooled, int32 bin_columns, int i, int j, int32 group) const {
     return pooled.of_pixel((rows.first + i) * bin_columns + columns.first + j) +
            pooled.of_group(group);
@@ -73,7 +73,7 @@ struct Piece {
   }
 };
 
-// One box on its map.
+// Describes one box on its map.
 struct Source {
   const Pooling& pooling;
   Pack<Real, 4> box;
@@ -97,7 +97,7 @@ struct Source {
   }
 };
 
-// `terms` is 1 for the weight alone, or 3 with its derivatives.
+// Holds a pixel's offset and `terms` numbers: its weight alone, or also two derivatives.
 template <int terms>
 struct alignas(terms == 1 && sizeof(Real) + sizeof(Offset) == 8 ? 8 : 16) Tap {
   Offset offset;
@@ -164,7 +164,7 @@ struct TapTable {
     return fill(source, piece, [](const auto&, int32) { return [](int, Offset) {}; });
   }
 
-  // Taps `first` onwards of bin row `i`, of which `count` exist.
+  // Returns taps `first` onwards of bin row `i`, of which `count` exist.
   DEVICE Pack<Tap<terms>, ROWS> row_taps(int i, int first, int count) const {
     Pack<Tap<terms>, ROWS> rows{};
 #pragma unroll

@@ -1,4 +1,4 @@
-// The sums of a block of backward.cu, and how they are written.
+// Holds the sums of a block of backward.cu, and writes them.
 // Macros, described there: RESULT, TILE_HEIGHT, TILE_WIDTH, LANES, STRIP, THREADS.
 #pragma once
 
@@ -13,7 +13,7 @@ static_assert(THREADS == LANES * TILE_HEIGHT * STRIPS && STRIP % QUAD == 0 &&
               TILE_HEIGHT % QUAD == 0);
 static_assert(TILE_HEIGHT <= 32 && TILE_WIDTH <= 32);
 
-// Where a thread's pixels lie in the tile. The threads of a warp share their columns.
+// Says where a thread's pixels lie in the tile. The threads of a warp share their columns.
 struct Strip {
   int lane = threadIdx.x % LANES;
   int row = threadIdx.x / LANES % TILE_HEIGHT;
@@ -32,7 +32,7 @@ struct Strip {
     }
   }
 
-  // Channels last: each thread writes its own pixels.
+  // Writes to a channels-last map, in which each thread writes its own pixels.
   DEVICE void write(RESULT* image, const Layout& layout, const Tile& tile, Size map) const {
     const int32 y = tile.top + row, first = tile.left + index * STRIP;
     const int count = y < map.height ? map.width - first : 0;
@@ -46,8 +46,8 @@ struct Strip {
   }
 };
 
-// The tile in shared memory, a plane for each channel. It holds the totals of a long sum, and
-// transposes the tile for channels-first maps.
+// Keeps the tile in shared memory, with a plane for each channel. It holds the totals of a long
+// sum, and transposes the tile for channels-first maps.
 struct Totals {
   static constexpr int PITCH = PIXELS + QUAD;  // spreads the lanes over the banks
 
@@ -70,7 +70,8 @@ struct Totals {
     }
   }
 
-  // Channels first: the threads of the block run along the rows of each plane, `run` pixels each.
+  // Writes to a channels-first map. The block's threads run along each plane's rows, `run` pixels
+  // each.
   template <int run>
   DEVICE void write_planes(RESULT* image, const Layout& layout, const Tile& tile, Size map,
                            uint32 thread) const {

@@ -7,7 +7,7 @@
 // batch and puts it in shared memory with its bin's gradient. Bit masks say which batches touch
 // each row and column, and a pixel adds those in both, in order.
 //
-// Macros, from plan_backward in warp/plans.py, beside those above and warp.cuh's:
+// Macros, from plan_backward in _cuda/warp.py, beside those above and warp.cuh's:
 //   SOURCE, TARGET, OFFSET    the types of `grad`, of `grad_map`, and of an index into them
 //   CHANNELS_LAST, WIDTH      their memory order, and the channels in one access to them
 //   WHOLE_CHUNKS, LONG_SUMS   CHUNK divides the channels; take a step of Kahan's sum each round
@@ -26,23 +26,23 @@ struct BackwardParams {
 };
 
 constexpr int CHUNK = LANES * OWNED;
-// Channels per access to shared memory. Global memory takes WIDTH, which divides it.
+// An access to shared memory moves this many channels. Global memory takes WIDTH, which divides it.
 constexpr int RUN = OWNED * sizeof(SOURCE) < 16 ? OWNED : 16 / sizeof(SOURCE);
-// An odd number of runs, so that neighbouring entries start in different banks.
+// The number of runs is odd, so that neighbouring entries start in different banks.
 constexpr int PITCH = (CHUNK / RUN | 1) * RUN;
 constexpr int LINES = TILE_WIDTH + TILE_HEIGHT;
 static_assert(THREADS == TILE_WIDTH * TILE_HEIGHT * LANES && LINES <= WARP);
 
 DEVICE OFFSET first_channel(const Tile& tile) { return OFFSET(tile.slab) * CHUNK; }
 
-// The batches of the queued boxes that can touch the tile, as one sequence.
+// Holds the batches of the queued boxes that can touch the tile, as one sequence.
 struct Candidates {
   int64 ends[QUEUED_BOXES];
   int32 boxes[QUEUED_BOXES];
   int32 first_row[QUEUED_BOXES], first_column[QUEUED_BOXES], columns[QUEUED_BOXES];
 };
 
-// One entry per thread.
+// Holds one round's batches of samples, one from each thread.
 struct alignas(16) Round {
   SOURCE gradients[THREADS * PITCH];
   Real positions[THREADS * 2 * BATCH];     // x, y of each sample
@@ -60,7 +60,8 @@ DEVICE Span batches_of(Span span, int32 samples) {
   return {batch(span.first), batch(span.last)};
 }
 
-// The first warp calls it. Two lanes share a box: one trims its rows and one its columns.
+// Finds the boxes' batches that can touch the tile. The first warp calls it. Two lanes share a box:
+// one trims its rows and one its columns.
 DEVICE void list_candidates(const BackwardParams& p, const Tile& tile, int32 first_box, int found,
                             Candidates& list) {
   const Warp& warp = p.warp;
@@ -112,7 +113,7 @@ DEVICE Entry stage_candidate(const BackwardParams& p, const Tile& tile, int foun
   Pack<Real, 2 * BATCH> positions;
 #pragma unroll
   for (int s = 0; s < BATCH; ++s) {
-    // The second of the two columns, and of the two rows, that the sample weighs.
+    // These are the second of the two columns, and of the two rows, that the sample weighs.
     const uint32 x = int32(points[s].x) + 1 - tile.left, y = int32(points[s].y) + 1 - tile.top;
     if (points[s].exists && x <= TILE_WIDTH && y <= TILE_HEIGHT) {
       entry.lines |= ((3u << x >> 1) & ((1u << TILE_WIDTH) - 1)) | (3u << y >> 1 << TILE_WIDTH);
@@ -163,7 +164,7 @@ DEVICE void stage_gradients(const BackwardParams& p, const Tile& tile, OFFSET gr
   }
 }
 
-// The whole warp calls it.
+// Puts each lane's entry into the round, with its gradients and its bits. The whole warp calls it.
 DEVICE void publish(const BackwardParams& p, const Tile& tile, const Entry& entry, Round& round) {
   const int lane = threadIdx.x % WARP;
   uint32 own_line = 0;

@@ -1,4 +1,5 @@
-// What crop_prepare.cu tells crop_sample.cu of a region. Macro: SUM (the type of weights and sums).
+// Holds what crop_prepare.cu tells crop_sample.cu of a region. Macro: SUM (the type of weights and
+// sums).
 #pragma once
 
 #include "../geometry/outline.cuh"

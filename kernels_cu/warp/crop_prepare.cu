@@ -1,6 +1,6 @@
 // frames (K,), matrix (K, 3, 3), width (K,) = each region of `crop` made ready for sampling, as in
 // _geometry/crops.py. A thread owns a region, which it first normalises. Macros, from plan_prepare
-// in warp/crop.py: FRAME_BYTES (the room for each frame), and those of crop.cuh and
+// in _cuda/crop.py: FRAME_BYTES (the room for each frame), and those of crop.cuh and
 // boxes/normalise.cuh. NUMBERS tells boxes (4), quads (8) and matrices (6 or 9) apart.
 #include "../boxes/normalise.cuh"
 #include "crop.cuh"
@@ -22,7 +22,7 @@ DEVICE double along_row(const Matrix& m, int row, double u, double v) {
   return m[3 * row] * u + m[3 * row + 1] * v + m[3 * row + 2];
 }
 
-// Also finds the outline, and says whether it is sound.
+// Inverts a region's matrix, finds its outline, and returns whether that is usable.
 DEVICE bool invert(const CropPrepareParams& p, const Numbers& numbers, Matrix& m,
                    Outline& outline) {
   const auto given = [&](int row, int column) -> double {
@@ -57,7 +57,7 @@ DEVICE bool invert(const CropPrepareParams& p, const Numbers& numbers, Matrix& m
   return is_sound;
 }
 
-// The matrix that takes the outer edges of the used columns to the outline.
+// Returns the matrix that takes the outer edges of the used columns to the outline.
 DEVICE Matrix stretched(const Outline& outline, int32 rows, int32 used) {
   Matrix m;
 #pragma unroll

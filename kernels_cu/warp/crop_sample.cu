@@ -4,7 +4,7 @@
 // A warp owns RUN rows of 32 columns of one crop, and a thread a column of those in every channel.
 // So a warp's loads fall near one another and its stores coalesce.
 //
-// Macros, from plan_sample in warp/crop.py, beside crop.cuh's:
+// Macros, from plan_sample in _cuda/crop.py, beside crop.cuh's:
 //   SOURCE, TARGET, OFFSET    the types of the picture, of `out`, and of an index into them
 //   CHANNELS                  in this launch, at most 4
 //   BYTE_PIXELS               two pixels in a row are uint8 within 8 bytes, and are read as words
@@ -27,7 +27,7 @@ struct CropSampleParams {
   int64 tiles, first_block;  // of all the crops, and of this launch
   Divisor tiles_x, tiles_y;
   int32 height, width, rows, columns, replicate;
-  // The bytes of a pair of pixels, and which of those are each pixel's channels.
+  // These give the bytes of a pair of pixels, and which of those are each pixel's channels.
   int32 pair_bytes;
   uint32 left_bytes, right_bytes;
   CropChannel channels[4];
@@ -35,14 +35,14 @@ struct CropSampleParams {
 
 using Pixel = Pack<Sum, CHANNELS>;
 
-// The top-left one of a sample's four pixels, which may be off the picture, and the weights of the
-// column and the row after it.
+// Holds the top-left one of a sample's four pixels, which may be off the picture, and the weights
+// of the column and the row after it.
 struct Sample {
   int32 column, row;
   Sum right, lower;
 };
 
-// `count` samples one row apart. `u` and `v` count from the crop's middle.
+// Locates `count` samples one row apart. `u` and `v` count from the crop's middle.
 template <int count>
 DEVICE Pack<Sample, count> locate(const CropFrame& frame, Sum u, Sum v, Sum within_row) {
   Sum x[count], y[count];
@@ -69,7 +69,7 @@ DEVICE Pack<Sample, count> locate(const CropFrame& frame, Sum u, Sum v, Sum with
   return samples;
 }
 
-// A NaN without weight stays out.
+// Interpolates between two values, and leaves out a NaN that has no weight.
 DEVICE Sum blend(Sum a, Sum b, Sum share) {
   return is_floating<SOURCE> && share == 0 ? a : fma(b - a, share, a);
 }
@@ -102,7 +102,7 @@ DEVICE bool can_read_words(const CropSampleParams& p, const Sample& sample) {
          (uint32(sample.row - 1) < uint32(greater(p.height - 3, 0)));
 }
 
-// As the last byte of 2^23, a byte converts faster than a conversion instruction does.
+// Returns 2^23 plus byte n. That is faster than an instruction that converts a byte.
 DEVICE float above_2p23(uint32 bytes, int n) {
   return bit_cast<float>(__byte_perm(bytes, 0x4b000000u, 0x7440 + n));
 }

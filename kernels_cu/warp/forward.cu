@@ -5,7 +5,7 @@
 // a bin, and each owns PACKS vectors of WIDTH channels. A thread works out a batch of samples once
 // and then reads all its taps for one vector together, while their cache lines are at hand.
 //
-// Macros, from plan_forward in warp/plans.py, beside LANES, PACKS, WIDTH and warp.cuh's:
+// Macros, from plan_forward in _cuda/warp.py, beside LANES, PACKS, WIDTH and warp.cuh's:
 //   SOURCE, TARGET, OFFSET    the types of the map, of `out`, and of an index into them
 //   MAP_CHANNELS_LAST, OUT_CHANNELS_LAST  their memory orders
 //   RUN                       bins in a row that a thread owns, given few channels and one sample
@@ -47,7 +47,8 @@ struct Bin {
   }
 };
 
-// The square of four pixels around a sample. It stays on any map that is two pixels wide and high.
+// Holds the square of four pixels around a sample. It stays on any map that is two pixels wide and
+// high.
 struct Taps {
   OFFSET corner;
   Real weights[4];
@@ -196,14 +197,15 @@ DEVICE Means pool_bins(const ForwardParams& p, OFFSET index, OFFSET first_channe
   return means;
 }
 
-// Where channel 0 of a bin goes, and how far apart its channels are.
+// Returns where channel 0 of a bin goes, and how far apart its channels are.
 DEVICE Pack<OFFSET, 2> output_of(const ForwardParams& p, OFFSET index) {
   if (OUT_CHANNELS_LAST) return {index * OFFSET(p.channels), 1};
   const OFFSET box = Bin(p, index).box, plane = OFFSET(p.warp.bins_y) * p.warp.bins_x;
   return {index + box * (OFFSET(p.channels) - 1) * plane, plane};
 }
 
-// Channels last, all in one thread: a warp's results are consecutive, and move RUN at a time.
+// Stores channels-last results, of which a thread has all. A warp's are consecutive, and move RUN
+// at a time.
 DEVICE void store_pixels(const ForwardParams& p, OFFSET first_bin, const Means& means) {
   __shared__ __align__(16) TARGET stage[BINS * OWNED];
   const auto runs = bit_cast<Pack<Pack<TARGET, RUN>, OWNED>>(convert_pack<TARGET>(means));
@@ -219,7 +221,7 @@ DEVICE void store_pixels(const ForwardParams& p, OFFSET first_bin, const Means& 
   }
 }
 
-// Channels first, from threads that lie across the channels.
+// Stores channels-first results, from threads that lie across the channels.
 DEVICE void store_planes(const ForwardParams& p, OFFSET first_bin, OFFSET chunk,
                          const Means& means) {
   constexpr int PITCH = CHUNK | 1;  // An odd pitch spreads a column over all the banks.

@@ -1,5 +1,5 @@
 // frames (K,), bounds (K, 4) = each box made ready for sampling, and the pixels that it can touch.
-// A thread owns a box, which it first normalises. Macros, from plan_prepare in warp/plans.py:
+// A thread owns a box, which it first normalises. Macros, from plan_prepare in _cuda/warp.py:
 // FRAME_BYTES (the room for each Frame), and those of warp.cuh and boxes/normalise.cuh.
 #include "../boxes/normalise.cuh"
 #include "warp.cuh"

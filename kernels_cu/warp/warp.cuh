@@ -1,7 +1,7 @@
-// What the warp kernels share. A box lays a grid of samples over the map, and a bin is the mean of
-// its own. An operator's header supplies the geometry:
+// Holds what the warp kernels share. A box lays a grid of samples over the map, and a bin is the
+// mean of its own. An operator's header supplies the geometry:
 //
-//   Frame                    a box made ready for sampling, with `image` (-1 for a bad box)
+//   Frame                    a box made ready for sampling, with `image` (-1 for an invalid box)
 //   Frame::samples_x, _y     per bin
 //   Frame::point             where a sample lies, and whether the box has it
 //   margin_of                how far beyond the outer pixel centres a sample is still read
@@ -25,7 +25,7 @@ struct Warp {
   int32 ratio, aligned, clockwise, keep_aspect;
 };
 
-// The results of roi_perspective_transform that belong to a box.
+// Points to the results of roi_perspective_transform that belong to a box.
 struct BoxExtras {
   Real* matrix;  // (K, 3, 3), or null
   int64* width;  // (K,)
@@ -53,7 +53,8 @@ struct Span {
   }
 };
 
-// More than all the roundings between a box and a sample, for coordinates up to `magnitude`.
+// Returns a bound on all the roundings between a box and a sample, for coordinates up to
+// `magnitude`.
 DEVICE Real rounding_slack(Real magnitude) {
   return (magnitude + 1) * Real(is_same<Real, float> ? 0x1p-19 : 0x1p-40);
 }
@@ -99,8 +100,8 @@ DEVICE Frame load_frame(const Warp& warp, int32 box) {
 constexpr int SIDE = SAMPLES == 1 ? 1 : 2;
 constexpr int BATCH = SIDE * SIDE;
 
-// The batch of bin (i, j) that starts at its sample (ty, tx), clamped to the map. A sample that is
-// dropped does not exist.
+// Returns the batch of bin (i, j) that starts at its sample (ty, tx), clamped to the map. A sample
+// that is dropped does not exist.
 DEVICE Pack<Point, BATCH> batch_of(const Warp& warp, const Frame& frame, int32 i, int32 j, int32 ty,
                                    int32 tx) {
   const Real margin = margin_of(warp), right = Real(warp.width - 1), bottom = Real(warp.height - 1);

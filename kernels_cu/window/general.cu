@@ -5,7 +5,7 @@
 // position of each slice: `lanes` of them in a block, which merge in shared memory, in each of
 // `splits` blocks, which window_finish merges. The shapes alone fix both counts, and so the order.
 //
-// Macros, from plan_any in window/general.py, beside WIDTH and those of window.cuh:
+// Macros, from plan_any in _cuda/window/general.py, beside WIDTH and those of window.cuh:
 //   LONG_SUMS        a worker adds so many terms that it keeps its total in float64
 //   UNROLL, THREADS  loads that a thread has in flight, and the threads of a block
 #include "window.cuh"
@@ -48,7 +48,7 @@ DEVICE Slice sources_of(const AnyAxis& axis, OFFSET target) {
   return BACKWARD ? axis.windows.windows_of(target) : axis.windows.cells_of(target);
 }
 
-// One worker's part of a slice. Takes this axis's bits off `worker`.
+// Returns one worker's part of a slice, and takes this axis's bits off `worker`.
 DEVICE Slice worker_slice(const Slice& all, const AnyAxis& axis, int& worker) {
   const int bits = int(axis.worker_bits), mine = worker & ((1 << bits) - 1);
   worker >>= bits;
@@ -123,7 +123,7 @@ DEVICE void merge(Accumulators& reduced, const Accumulators& others) {
   for (int c = 0; c < WIDTH; ++c) reduced[c].merge(others[c]);
 }
 
-// Leaves the whole in lane 0. Every thread of the block calls it.
+// Merges an item's lanes into lane 0. Every thread of the block calls it.
 DEVICE void merge_lanes(const AnyParams& p, Accumulators& reduced, int item_in_block, int lane) {
   __shared__ Accumulators handed[THREADS / 2];
   const int items_in_block = THREADS >> p.lane_bits;
@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) window_any(const AnyPar
   });
 }
 
-// Needs no more lanes than there are splits.
+// Merges the blocks' partial results. It needs no more lanes than there are splits.
 extern "C" __global__ void __launch_bounds__(THREADS) window_finish(const AnyParams p) {
   run_items(p, 0, [&](OFFSET index, int lane) {
     const auto* partials = static_cast<const Accumulators*>(p.partials) + (index << p.split_bits);

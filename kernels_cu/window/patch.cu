@@ -1,11 +1,11 @@
-// The formula and the shapes of general.cu, for small windows whose sizes are known when compiling.
+// Computes the same as general.cu, for small windows whose sizes are known when compiling.
 //
 // A thread owns a patch of neighbouring targets, WIDTH channels deep, in registers. It reads each
 // source row under the patch once, reduces it along x, and merges the result into every target row
 // that the source row serves. Every loop is unrolled, so the compiler works out `covers`.
 //
-// Macros, from plan_patch in window/patch.py, beside WIDTH and those of window.cuh:
-//   RANK, CHANNELS_LAST           the spatial axes, and the memory order
+// Macros, from plan_patch in _cuda/window/patch.py, beside WIDTH and those of window.cuh:
+//   SPATIAL_AXES, CHANNELS_LAST           the spatial axes, and the memory order
 //   KERNEL_X, STRIDE_X, BEFORE_X  a window's size, stride and leading padding; also _Y and _Z
 //   WINDOWS_X, _Y, _Z, WHOLE_X    the windows that a patch spans; none overhangs along x
 //   SOURCE_VECTOR, TARGET_VECTOR  a patch's own part of a channels-first row moves as one vector
@@ -25,8 +25,8 @@ struct PatchParams {
   int64 count;    // of threads' work
 };
 
-// One axis of one thread's patch, which spans `windows` windows and `windows * stride` input cells.
-// If `whole`, no patch overhangs the arrays, so only the halo needs bounds checks.
+// Describes one axis of one thread's patch, which spans `windows` windows and `windows * stride`
+// input cells. If `whole`, no patch overhangs the arrays, so only the halo needs bounds checks.
 template <bool exists, int kernel, int stride, int before, int windows, bool whole>
 struct Stencil {
   static constexpr int CELLS = windows * stride;
@@ -37,7 +37,8 @@ struct Stencil {
   static constexpr int SOURCES =
       BACKWARD ? LEAD + (CELLS - 1 + before) / stride + 1 : CELLS - stride + kernel;
 
-  // Which tap of a window links the two. A target is opened by the first source that covers it.
+  // Returns which tap of a window links the two. A target is opened by the first source that covers
+  // it.
   DEVICE static int tap(int source, int target) {
     return BACKWARD ? target + before - (source - LEAD) * stride : source - target * stride;
   }
@@ -66,8 +67,9 @@ struct Stencil {
     const OFFSET at = first_source + s - LEAD;
     return (s >= LEAD || at >= 0) & ((whole && s < LEAD + RUN) || at < source_size);
   }
-  // Where source `s` is, from `first_source`. Off the map a maximum reads the nearest cell again.
-  // That cell is in the same window, and repeats change neither a maximum nor which cell is first.
+  // Returns where source `s` is, from `first_source`. Off the map a maximum reads the nearest cell
+  // again. That cell is in the same window, and repeats change neither a maximum nor which cell is
+  // first.
   DEVICE OFFSET source(int s) const {
     if (!FINDS_MAXIMUM || is_inside(s)) return s - LEAD;
     return s < LEAD && (whole || first_source == 0) ? 0 : source_size - 1 - first_source;
@@ -75,7 +77,7 @@ struct Stencil {
   DEVICE bool has_source(int s) const { return FINDS_MAXIMUM || is_inside(s); }
   DEVICE bool has_target(int t) const { return whole || t == 0 || first_target + t < target_size; }
 
-  // One over the counted taps of window `first_window + w`.
+  // Returns one over the counted taps of window `first_window + w`.
   DEVICE Sum inverse_taps(int w) const {
     static_assert(kernel <= 3);
     const int tap = w * stride - before;
@@ -86,8 +88,8 @@ struct Stencil {
   }
 };
 
-using Z = Stencil<(RANK > 2), KERNEL_Z, STRIDE_Z, BEFORE_Z, WINDOWS_Z, (RANK < 3)>;
-using Y = Stencil<(RANK > 1), KERNEL_Y, STRIDE_Y, BEFORE_Y, WINDOWS_Y, (RANK < 2)>;
+using Z = Stencil<(SPATIAL_AXES > 2), KERNEL_Z, STRIDE_Z, BEFORE_Z, WINDOWS_Z, (SPATIAL_AXES < 3)>;
+using Y = Stencil<(SPATIAL_AXES > 1), KERNEL_Y, STRIDE_Y, BEFORE_Y, WINDOWS_Y, (SPATIAL_AXES < 2)>;
 using X = Stencil<true, KERNEL_X, STRIDE_X, BEFORE_X, WINDOWS_X, WHOLE_X>;
 
 // Rows are flat: element [x * WIDTH + channel].

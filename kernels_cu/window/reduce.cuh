@@ -1,6 +1,6 @@
-// The two steps of tile.cu for a maximum, a mean, and the gradient of a mean.
+// Supplies the two steps of tile.cu for a maximum, a mean, and the gradient of a mean.
 //
-// Macros, from plan_tile in window/tile.py, beside those of tile.cuh:
+// Macros, from plan_tile in _cuda/window/tile.py, beside those of tile.cuh:
 //   UNROLL_Y, UNROLL_X  the sources of a lone target whose loads are in flight together. Unless
 //                       it is 4, a target has no more.
 //   ROWS_AT_ONCE        the bands that a thread loads together, if each has one source row, or 1

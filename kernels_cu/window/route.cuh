@@ -1,11 +1,12 @@
-// The two steps of tile.cu for the gradient of a maximum: first to its row, and then to its column.
+// Supplies the two steps of tile.cu for the gradient of a maximum: first to its row, and then to
+// its column.
 //
 // Windows of one source column that have their maximum in the same row have it in the same cell.
 // So a slot holds one sum and the cell that it is bound for, and a wide window costs no more than
 // its side. Indices that no maximum could give can break that rule, and then take a slower way.
 // An index outside its own window loses its gradient, and can do no other harm.
 //
-// Macros, from plan_tile in window/tile.py, beside those of tile.cuh:
+// Macros, from plan_tile in _cuda/window/tile.py, beside those of tile.cuh:
 //   UNROLL_Y  the source rows whose loads are in flight together
 //   UNROLL_X  the most slots that a lone target reads, or 4 for any number
 #pragma once

@@ -4,7 +4,7 @@
 // The axes are reduced one after another. A block first goes down the source's columns, along z and
 // y, into shared memory, and then across those rows along x. tile.cuh says what it owns.
 //
-// Macros, from plan_tile in window/tile.py, beside those of the headers:
+// Macros, from plan_tile in _cuda/window/tile.py, beside those of the headers:
 //   STAGED           runs go back through shared memory, so that lanes write neighbouring cells.
 //                    A thread then has one run at most.
 //   RESIDENT_BLOCKS  the blocks that must fit on a multiprocessor

@@ -1,10 +1,10 @@
-// How tile.cu cuts up its work, and where a block keeps what it has reduced so far.
+// Describes how tile.cu cuts up its work, and where a block keeps what it has reduced so far.
 //
 // A line is one channel of one image. A thread carries WIDTH lines, which share all geometry. A
 // band is RUN_Y consecutive target rows. A block owns consecutive bands, of any number of images,
 // in a range of columns and a chunk of the channels.
 //
-// Macros, from plan_tile in window/tile.py, beside those of window.cuh and window_axis.cuh:
+// Macros, from plan_tile in _cuda/window/tile.py, beside those of window.cuh and window_axis.cuh:
 //   WIDTH, VECTOR       a thread's lines, and whether they are neighbours in memory
 //   RUN_Y, RUN_X        the neighbouring targets that a thread reduces together
 //   KERNEL_Y, KERNEL_X  a window's size where a run's windows overlap at stride 1, or else 0
@@ -41,8 +41,8 @@ struct TileAxis {
   }
 };
 
-// Where a thread's lines start, unless they are a vector. They lie in equal parts of the images or
-// the channels. The last part may overlap the one before, and then only that one writes.
+// Says where a thread's lines start, unless they are a vector. They lie in equal parts of the
+// images or the channels. The last part may overlap the one before, and then only that one writes.
 struct Spacing {
   int64 step, last;
 
@@ -93,7 +93,7 @@ struct Place {
   bool is_real;
 };
 
-// The part of the arrays that a block owns.
+// Describes the part of the arrays that a block owns.
 struct Tile {
   static constexpr int PACK = VECTOR ? WIDTH : 1;
   OFFSET first_band, first_target, first_channel;
@@ -134,7 +134,7 @@ struct Tile {
 };
 
 // Shared memory has a row of slots for each row and pack, and a slot holds a T for each line. Gaps
-// keep threads that are a run or a stride apart in different banks. `Variant.pitch` in variant.py
+// keep threads that are a run or a stride apart in different banks. `Variant.pitch` in tile.py
 // counts them.
 template <typename T>
 struct Slots {

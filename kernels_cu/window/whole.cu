@@ -1,12 +1,12 @@
-// Windows that are each one unbroken run of memory: whole planes, or long windows on a signal. Both
-// kernels treat the large array as one flat run of aligned vectors, so a plane of 49 cells moves 16
-// bytes at a time too.
+// Pools windows that are each one unbroken run of memory: whole planes, or long windows on a
+// signal. Both kernels treat the large array as one flat run of aligned vectors, so a plane of 49
+// cells moves 16 bytes at a time too.
 //
 // global_forward (channels first): a few neighbouring lanes own a window. They read the vectors
 //   that overlap it, UNROLL at a time, skip the cells outside it, and merge by shuffles.
 // global_backward (whole planes): a thread owns UNROLL vectors of the input's gradient.
 //
-// Macros, from plan_global in window/whole.py, beside UNROLL and those of the headers:
+// Macros, from plan_global in _cuda/window/whole.py, beside UNROLL and those of the headers:
 //   CHANNELS_LAST, WIDTH, THREADS  the memory order, a vector's elements, and a block's threads
 //   WHOLE                          whether each window is a whole plane
 #include "window.cuh"

@@ -1,7 +1,7 @@
-// What the window kernels share. They see an array as (outer, z, y, x, inner): `inner` is C when
-// channels are last, and 1 when they are first and so part of `outer`.
+// Holds what the window kernels share. They see an array as (outer, z, y, x, inner): `inner` is C
+// when channels are last, and 1 when they are first and so part of `outer`.
 //
-// Macros, from WindowProblem.plan in window/job.py:
+// Macros, from WindowProblem.plan in _cuda/window/job.py:
 //   BACKWARD                the source is the output's gradient and the target the input's. Else
 //                           they are the input and the output: the same windows, read the other way
 //   SOURCE, TARGET, OFFSET  their types, and that of an index into them
@@ -34,7 +34,7 @@ struct Total {
   DEVICE void merge(const Total& other) { value += other.value; }
 };
 
-// What some cells of a window reduce to. A sum of them is kept in T.
+// This is what some cells of a window reduce to. A sum of them is kept in T.
 template <typename T>
 using Reduced =
     Select<!FINDS_MAXIMUM, Total<T>, Select<INDICES, Maximum<SOURCE, OFFSET>, Largest<SOURCE>>>;

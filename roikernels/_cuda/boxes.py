@@ -22,7 +22,7 @@ from roikernels._geometry.taps import UprightGeometry
 # The kernels have the same limits. The parts fill most of the 4 KiB that their argument may take.
 MAX_PARTS = 64
 MAX_LEVELS = 8
-PLACE_BYTES = 8  # A box's image and level take this much.
+MAP_INDEX_BYTES = 8  # A box's image and level take this much.
 THREADS = 128
 
 
@@ -66,7 +66,7 @@ class Boxes(NamedTuple):
     """This holds the fields of a `BoxList` (boxes/boxes.cuh), in their order."""
 
     numbers: int
-    places: int
+    map_indices: int
     total: int = 0
     row_stride: int = 0
     has_image_column: bool = False
@@ -113,9 +113,9 @@ def upright_boxes(runtime: Runtime, job: RoiJob) -> tuple[Boxes, DeviceArray]:
             first += step if has_image_column else 0
             sizes = count, row // step, has_image_column, job.shapes[0][0]
             return Boxes(first, 0, *sizes, (scales[0], scales[0])), parts[0]
-    places_at = 4 * count * real.itemsize
-    memory = runtime.empty((places_at + count * PLACE_BYTES,), UINT8, (1,))
-    dense = Boxes(memory.pointer, memory.pointer + places_at, count)
+    indices_at = 4 * count * real.itemsize
+    memory = runtime.empty((indices_at + count * MAP_INDEX_BYTES,), UINT8, (1,))
+    dense = Boxes(memory.pointer, memory.pointer + indices_at, count)
     for plan in plan_upright(job.geometry, real):
         normalise(runtime, job, dense, plan, {})
     return dense, memory
@@ -129,7 +129,7 @@ def normalise(runtime: Runtime, job: RoiJob, dense: Boxes, plan: Plan, fields: F
     boxes: Any = job.boxes
     given: Fields = {
         "numbers": dense.numbers,
-        "places": dense.places,
+        "map_indices": dense.map_indices,
         "images": job.shapes[0][0],
         "has_image_column": boxes.has_image_column,
     }
@@ -151,13 +151,13 @@ def normalise(runtime: Runtime, job: RoiJob, dense: Boxes, plan: Plan, fields: F
             plan.launch(runtime, blocks, fields | {"given": given | {"parts": tuple(parts)}})
 
 
-def whole(count: int) -> Fields:
-    """Return the fields of a `Whole`, which holds a count and its reciprocal."""
+def launch_count(count: int) -> Fields:
+    """Return the fields of a `LaunchCount`, which holds a count and its reciprocal."""
     return {"value": constant(count), "inverse": constant(1 / count)}
 
 
 def axis_rule(geometry: UprightGeometry) -> Fields:
     """Return the fields of an `AxisRule`, which passes options to geometry/upright.cuh."""
     samples, variant, offset_scale = geometry.axis_rule()
-    rule = {"offset_scale": constant(offset_scale), "divisor": whole(samples or 1)}
+    rule = {"offset_scale": constant(offset_scale), "divisor": launch_count(samples or 1)}
     return rule | {"samples": samples, "variant": variant}

@@ -11,7 +11,7 @@ from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, SAMPLE_SLACK,
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime, Shape
 from roikernels._core.layout import byte_range
 from roikernels._core.types import FLOAT64, UINT8
-from roikernels._cuda.boxes import PLACE_BYTES, Boxes, level_groups, normalise
+from roikernels._cuda.boxes import MAP_INDEX_BYTES, Boxes, level_groups, normalise
 from roikernels._cuda.launching import (
     WARP,
     Defines,
@@ -109,8 +109,9 @@ class CropEngine:
 
     def crop(self, cropping: Cropping, picture: DeviceArray, regions: Any, results: Any) -> None:
         runtime, (out, matrix, used), count = self.runtime, results, results[0].shape[0]
-        # The workspace has the frames, the numbers and the places, in that order.
-        memory = runtime.empty((count * (FRAME_BYTES + NUMBERS_BYTES + PLACE_BYTES),), UINT8, (1,))
+        # The workspace has the frames, the numbers and the map indices, in that order.
+        region_bytes = FRAME_BYTES + NUMBERS_BYTES + MAP_INDEX_BYTES
+        memory = runtime.empty((count * region_bytes,), UINT8, (1,))
         numbers = memory.pointer + count * FRAME_BYTES
         fields = {"frames": memory.pointer, "matrix": matrix.pointer, "width": used.pointer}
         job = RoiJob(cropping, regions, None, (picture.shape,), out.shape, cropping.real, False)

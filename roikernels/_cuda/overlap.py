@@ -43,11 +43,11 @@ class SweepPlans(NamedTuple):
     sweep: Plan
 
 
-def _rows(array: DeviceArray, real: DType) -> tuple[int, ...]:
-    """Return the fields of a `Rows`, by which a kernel reads an array of any type and strides."""
+def _strided(array: DeviceArray, real: DType) -> tuple[int, ...]:
+    """Return the fields of a `StridedArray`, which describes an array of any type and strides."""
     first, row_stride, step = array.pointer, array.strides[0], array.strides[-1]
-    is_plain = array.dtype == real and (first | row_stride | step) % real.itemsize == 0
-    return first, row_stride, step, type_code(array.dtype), is_plain
+    is_native = array.dtype == real and (first | row_stride | step) % real.itemsize == 0
+    return first, row_stride, step, type_code(array.dtype), is_native
 
 
 @planned
@@ -90,7 +90,7 @@ class OverlapEngine:
     ) -> None:
         plan = plan_table(job.turn is not None, job.real, job.working, job.paired)
         rows, columns, threads = boxes.shape[0], others.shape[0], plan.block[0]
-        fields: Fields = {"boxes": _rows(boxes, job.real), "others": _rows(others, job.real)}
+        fields: Fields = {"boxes": _strided(boxes, job.real), "others": _strided(others, job.real)}
         fields.update(out=out.pointer, rows=rows, columns=columns)
         fields.update(turn=job.turn or 0, over_first=job.over_first)
         if job.paired:
@@ -119,8 +119,8 @@ class OverlapEngine:
         memory = runtime.empty((starts[-1] + entries * _ENTRY_BYTES + 1,), UINT8, (1,))
         arrays = zip((*_PER_BOX, "entries"), starts, strict=True)
         fields: Fields = {name: memory.pointer + start for name, start in arrays}
-        fields.update(boxes=_rows(boxes, real), scores=_rows(scores, real))
-        fields.update(groups=() if groups is None else _rows(groups, real), kept=kept.pointer)
+        fields.update(boxes=_strided(boxes, real), scores=_strided(scores, real))
+        fields.update(groups=() if groups is None else _strided(groups, real), kept=kept.pointer)
         fields.update(found=found.pointer, threshold=constant(job.threshold), count=count)
         fields.update(size=size, turn=job.turn or 0, keeps_bad=job.keeps_bad)
         if not count:

@@ -11,9 +11,9 @@ from roikernels._cuda import copying
 from roikernels._cuda.boxes import (
     Problem,
     axis_rule,
+    launch_count,
     problem_of,
     upright_boxes,
-    whole,
 )
 from roikernels._cuda.launching import (
     VECTOR_BYTES,
@@ -65,7 +65,7 @@ def counts_of(problem: Problem, offsets: Shape) -> Counts:
     counts = (channels, *geometry.size, *groups, classes, channels // classes, *offsets[1:])
     planes: Fields = dict(zip(_DIVISORS, map(divisor, counts), strict=True))
     planes.update(rule=axis_rule(geometry), scale=constant(geometry.scales[0]))
-    planes.update(rows=whole(geometry.size[0]), columns=whole(geometry.size[1]))
+    planes.update(rows=launch_count(geometry.size[0]), columns=launch_count(geometry.size[1]))
     planes["channels"], shared = problem.channels, channels // classes
     outputs, bins = channels * prod(geometry.size), prod(map(ceil_div, geometry.size, groups))
     gathers = shared >= tuning.LEAST_GATHERED_PLANES or geometry.engine() == "planes"

@@ -15,9 +15,9 @@ from roikernels._cuda.boxes import (
     MAX_LEVELS,
     Problem,
     axis_rule,
+    launch_count,
     problem_of,
     upright_boxes,
-    whole,
 )
 from roikernels._cuda.launching import (
     VECTOR_BYTES,
@@ -62,7 +62,9 @@ def poolings(problem: Problem) -> list[Fields]:
     for first in range(0, len(geometry.scales), MAX_LEVELS):
         pooling: Fields = {"rule": axis_rule(geometry), "first_level": first}
         pooling["scales"] = tuple(map(constant, geometry.scales[first : first + MAX_LEVELS]))
-        pooling.update(rows=whole(rows), columns=whole(columns), channels=problem.channels)
+        pooling.update(
+            rows=launch_count(rows), columns=launch_count(columns), channels=problem.channels
+        )
         groups.append(pooling | {"bin_rows": rows, "bin_columns": columns})
     return groups
 

@@ -10,7 +10,7 @@ from roikernels._core.device import DeviceArray, DType, Fields, Runtime
 from roikernels._core.types import FLOAT32, UINT8
 from roikernels._cuda import copying
 from roikernels._cuda.boxes import (
-    PLACE_BYTES,
+    MAP_INDEX_BYTES,
     Boxes,
     Problem,
     level_groups,
@@ -193,8 +193,8 @@ class WarpEngine:
         self.runtime, self.job = runtime, job
         count, _, rows, columns = job.output_shape
         self.problem, self.bins = problem_of(job), count * rows * columns
-        # The workspace has the bounds, the frames, the numbers and the places, in that order.
-        size = count * (BOUNDS_BYTES + FRAME_BYTES + NUMBERS_BYTES + PLACE_BYTES)
+        # The workspace has the bounds, the frames, the numbers and the map indices, in that order.
+        size = count * (BOUNDS_BYTES + FRAME_BYTES + NUMBERS_BYTES + MAP_INDEX_BYTES)
         self.memory = runtime.empty((size,), UINT8, (1,))
         numbers = self.memory.pointer + count * (BOUNDS_BYTES + FRAME_BYTES)
         self.boxes = Boxes(numbers, numbers + count * NUMBERS_BYTES, count)

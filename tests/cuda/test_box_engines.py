@@ -32,14 +32,14 @@ def dense_form(boxes, count, operator=UPRIGHT, images=3, setting="usual"):
     shapes = ((images, 1, 4, 4),) * len(operator.scales)
     job = RoiJob(operator, boxes, None, shapes, (count, 1, 1, 1), FLOAT32, False)
     per_box = operator.boxes.numbers
-    places_at = 32 * count
+    indices_at = 32 * count
     with emulated(setting):
-        made = RUNTIME.empty((places_at + 8 * count,), UINT8, (1,))
-        dense, memory = Boxes(made.pointer, made.pointer + places_at, count), made.owner
+        made = RUNTIME.empty((indices_at + 8 * count,), UINT8, (1,))
+        dense, memory = Boxes(made.pointer, made.pointer + indices_at, count), made.owner
         for plan in plan_upright(operator, FLOAT32):
             normalise(RUNTIME, job, dense, plan, {})
     numbers = memory[: 4 * count * per_box].view(np.float32).reshape(count, per_box)
-    return numbers, *memory[places_at:][: 8 * count].view(np.int32).reshape(count, 2).T
+    return numbers, *memory[indices_at:][: 8 * count].view(np.int32).reshape(count, 2).T
 
 
 def normalised(*parts, column=False, index=None, counts=None, levels=None, **options):

@@ -96,7 +96,7 @@ def plan_patch(
     # With more loads than fit in registers, a launch bound would make the compiler spill.
     is_heavy = problem.source.itemsize == 8 or (dimensions == 3 and width == tuning.WIDTH)
     defines: Defines = {
-        "RANK": dimensions,
+        "SPATIAL_AXES": dimensions,
         "CHANNELS_LAST": int(problem.inner > 1),
         "WIDTH": width,
         "SOURCE_VECTOR": int(source_vector),
