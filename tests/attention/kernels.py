@@ -1,4 +1,4 @@
-"""Calls that reach every kernel of deformable attention, from shapes alone."""
+"""These calls reach every kernel of deformable attention, from shapes alone."""
 
 import numpy as np
 

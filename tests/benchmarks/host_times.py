@@ -64,7 +64,7 @@ def _tensor(shape, channels_last):
 
 
 def _step(row, growth, layout, array):
-    """A row with sizes of its own, on arrays that are never written, and its boxes on the host."""
+    """Return a row with other sizes, on arrays that are never written, and its host boxes."""
     boxes = row.boxes and row.boxes._replace(count=row.boxes.count + growth[2] * row.shape[0])
     row = replace(row, shape=(*row.shape[:2], *map(add, row.shape[2:], growth)), boxes=boxes)
     extent = np.array(row.shape[:1:-1]) / row.scales[0]
@@ -98,7 +98,7 @@ def _torch_call(data, direction):
 
 
 def _other_calls(growth, array):
-    """Those of the operators that pool nothing: a DETR, proposals and an OCR page."""
+    """Return the calls of the operators that pool nothing: a DETR, proposals and an OCR page."""
     down, across, more = growth
     shapes = [((100 + down) >> level, (167 + across) >> level) for level in range(4)]
     pixels = sum(height * width for height, width in shapes)
@@ -123,7 +123,7 @@ def _other_calls(growth, array):
 
 
 def _calls(library):
-    """The calls of one round, under their operator, direction and situation."""
+    """Return the calls of one round, under their operator, direction and situation."""
     array, call_of = (_tensor, _torch_call) if library == "torch" else (_cupy_array, Data.call)
     for name, row in OPERATORS.items():
         for layout in LAYOUTS:
@@ -149,7 +149,7 @@ def _calls(library):
 
 
 def _seconds(calls):
-    """Of the whole warm-up, and of one call after it."""
+    """Return the time of the whole warm-up, and of one call after it."""
     forget_calls()
     warm_up, timed = (_seconds_of_all(part) for part in (calls[:-STEPS], calls[-STEPS:]))
     return warm_up, timed / STEPS

@@ -24,7 +24,7 @@ from tests.emulator.signature import pointers_of
 
 
 def neighbours(value):
-    """A number halved and doubled, or a tuple with that done to one item at a time."""
+    """Return a number halved and doubled, or a tuple with that done to one item at a time."""
     if type(value) is tuple:
         return [
             (*value[:i], other, *value[i + 1 :])
@@ -61,7 +61,7 @@ def tuned(setting):
 
 
 def launches_of(call):
-    """What a call would launch, with its parameters but for the pointers. Nothing runs."""
+    """Return what a call would launch, with its pointers blanked. Nothing runs."""
     launches = []
 
     def record(runtime, launch, parameters):
@@ -77,7 +77,7 @@ def launches_of(call):
 
 
 def trials(call, candidates):
-    """The settings that change what `call` launches, each change once."""
+    """Return the settings that change what `call` launches, each change once."""
     seen = {launches_of(call): None}
     for setting in candidates:
         # A plan may refuse a value, or divide by a quotient that has become zero.
@@ -87,7 +87,7 @@ def trials(call, candidates):
 
 
 def digest(result):
-    """A stretch from the middle of each array's memory: cheap, and enough to show a broken plan."""
+    """Return a stretch from the middle of each array, which is enough to show a broken plan."""
     cupy, parts = import_module("cupy"), []
     for array in arrays_of(result):
         start = array.size // 2

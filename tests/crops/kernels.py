@@ -1,4 +1,4 @@
-"""Calls that reach the CUDA kernels of `crop`, and tuning under which tiny crops reach seams."""
+"""These calls reach the CUDA kernels of `crop`, and this tuning lets tiny crops reach seams."""
 
 import numpy as np
 

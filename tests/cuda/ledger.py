@@ -1,4 +1,4 @@
-"""A Runtime that notes a call's launches to the byte, and runs of calls with changing sizes."""
+"""This module records a call's launches to the byte, and draws calls with changing sizes."""
 
 import random
 import zlib
@@ -17,7 +17,7 @@ WORKSPACE = 1 << 60
 
 
 class Block(tuple):
-    """A framework's array: its shape, type and strides, and then any rows that were cut from it."""
+    """This stands for a framework's array, by its shape, type, strides and any slice of rows."""
 
     def __getitem__(self, rows):
         return Block((*self, rows.start, rows.stop))
@@ -112,7 +112,7 @@ class Run:
         return array.transpose((0, *range(2, len(shape)), 1)) if axis == -1 else array
 
     def regions(self, key, draw, count, can_have_column=True):
-        """Boxes in one of their forms, on the GPU or the host."""
+        """Return boxes in one of their forms, on the GPU or the host."""
         rng, images = np.random.default_rng(self.random.getrandbits(32)), self.images
         image = np.sort(rng.integers(0, max(images, 1), count))
         counts, rows = np.bincount(image, minlength=images), draw(rng, count)
@@ -137,7 +137,7 @@ class Run:
         return {key: placed(rows), "boxes_per_image": counts}
 
     def either_way(self, x, shapes, output_shape, options, wrts):
-        """The forward call, perhaps with `out`, or the backward call, perhaps with only shapes."""
+        """Return the forward call, perhaps with `out`, or the backward, perhaps from shapes."""
         axis, is_maximum = options["channel_axis"], RECORDS[self.operator].maximum
         mean = "float32" if self.dtype == "uint8" else self.dtype
         if self.choose([False, True]):

@@ -19,7 +19,7 @@ from roikernels._cuda.compiler import options_of, source_of
 
 
 class Compiled(NamedTuple):
-    """One entry point for one architecture. Sizes are in bytes."""
+    """This describes one entry point for one architecture. Sizes are in bytes."""
 
     registers: int
     spills: int
@@ -31,7 +31,7 @@ class Compiled(NamedTuple):
     cubin: bytes
 
     def sass(self):
-        """The instructions, one a line."""
+        """Return the instructions, one a line."""
         wheels = [f"{folder}/nvidia/cu13/bin" for folder in site.getsitepackages()]
         path = os.pathsep.join([*wheels, os.environ["PATH"]])
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

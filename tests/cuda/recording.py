@@ -8,7 +8,7 @@ from roikernels._core.layout import dense_strides
 
 
 class Recorder(Runtime):
-    """A Runtime that allocates nothing and runs nothing."""
+    """This Runtime allocates nothing and runs nothing."""
 
     device = 0
 
@@ -32,7 +32,7 @@ class Recorder(Runtime):
 
 
 def launches_of(name, x, dtype, channels_last=False, wrt=("x",), **arguments):
-    """The launches of forward and those of backward. `x`, `boxes` and `offsets` are shapes."""
+    """Return the forward and the backward launches. `x`, `boxes` and `offsets` are shapes."""
     recorder = Recorder()
     maps = [recorder.array(s, dtype, channels_last) for s in (x if isinstance(x, list) else [x])]
     x = maps if isinstance(x, list) else maps[0]

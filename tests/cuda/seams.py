@@ -1,4 +1,4 @@
-"""Settings of the emulator under which tiny inputs reach the seams of the CUDA kernels."""
+"""Under these settings of the emulator, tiny inputs reach the seams of the CUDA kernels."""
 
 from contextlib import contextmanager
 from unittest.mock import patch

@@ -1,4 +1,4 @@
-"""Two pretend GPUs under real CuPy, whose compiler, pools, streams and launcher all still run.
+"""This puts two pretend GPUs under real CuPy, whose compiler, pools, streams and launcher run.
 
 Work waits in its stream until something synchronises, and then runs in the emulator, so a wrong
 stream or a buffer freed too early gives a wrong result. CuPy's own kernels do not run.
@@ -88,7 +88,7 @@ class Driver:
         return block
 
     def owner_of(self, pointer):
-        """A device's number, "pinned", or None for other host memory."""
+        """Return a device's number, "pinned", or None for other host memory."""
         for begin, (block, owner) in self.allocations.copy().items():
             if begin <= pointer < begin + block.size:
                 return owner
@@ -98,7 +98,7 @@ class Driver:
         return RUNTIME.wrap(self.allocate(size, self.device), writable=True).pointer
 
     def unbacked(self, size):
-        """An address with no memory behind it, for when nothing runs."""
+        """Return an address with no memory behind it, for when nothing runs."""
         return self.new_handle() << 36
 
     def hostAlloc(self, size, flags):

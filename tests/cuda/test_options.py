@@ -6,10 +6,11 @@ import pytest
 import roikernels as rk
 from tests.attention import cases as attention
 from tests.crops.cases import NORMALISED, assert_matches_reference, noise, regions
+from tests.emulator import assuming
 from tests.operators.arrays import assert_close
 from tests.operators.calls import on_gpu
 from tests.operators.examples import example
-from tests.overlaps.boxes import UPRIGHT, assert_same, scores_of
+from tests.overlaps.boxes import ROTATED, UPRIGHT, assert_same, both_kinds, scores_of
 
 pytestmark = [pytest.mark.quick, on_gpu]
 
@@ -41,22 +42,26 @@ def test_the_boxes_images_on_the_gpu(backend, form):
     call.check_result(given.forward(backend), call.expected(), call.undecided())
 
 
-def test_nms_keeps_groups_apart(backend):
-    given, groups = (UPRIGHT.crowd(60, objects=3), scores_of(60), 0.4), np.arange(60) % 3
-    want = UPRIGHT.true_nms(*given, groups=groups)
-    assert len(want) > len(UPRIGHT.true_nms(*given))
-    assert_same(backend.call(rk.nms, *given, groups=groups), want)
+@both_kinds
+def test_nms_keeps_groups_apart(backend, kind):
+    given, groups = (kind.crowd(60, objects=3), scores_of(60), 0.4), np.arange(60) % 3
+    want = kind.true_nms(*given, groups=groups)
+    assert len(want) > len(kind.true_nms(*given))
+    assert_same(backend.call(kind.nms, *given, groups=groups), want)
 
 
-def test_iou_over_the_first_box(backend):
-    pair = np.split(UPRIGHT.crowd(20, objects=2), [7])
-    want = UPRIGHT.true_iou(*pair, over="first")
-    np.testing.assert_allclose(backend.call(rk.box_iou, *pair, over="first"), want, atol=1e-6)
+@pytest.mark.parametrize(("kind", "options"), [(UPRIGHT, {}), (ROTATED, {"clockwise": True})])
+def test_iou_over_the_first_box(backend, kind, options):
+    pair = np.split(kind.crowd(20, objects=2), [7])
+    got = backend.call(kind.iou, *pair, over="first", **options)
+    np.testing.assert_allclose(got, kind.true_iou(*pair, over="first", **options), atol=1e-6)
 
 
-def test_attention_with_shapes_on_the_gpu(backend):
+@pytest.mark.parametrize("tuning", [{}, {"points": {"FEW_POINTS": 0}}], ids=["unsorted", "sorted"])
+def test_attention_with_shapes_on_the_gpu(backend, tuning):
     case = attention.example()
-    got = case.but(shapes=backend.place_boxes(np.array(case.shapes))).results(backend)
+    with assuming(tuning):
+        got = case.but(shapes=backend.place_boxes(np.array(case.shapes))).results(backend)
     assert_close(got, case.expected())
 
 

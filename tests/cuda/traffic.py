@@ -16,7 +16,7 @@ from tests.emulator import RUNTIME, emulate_cuda, on_device
 
 
 def traffic_of(call):
-    """Each launch of an emulated call, with the bytes that its threads load and store."""
+    """Return each launch of an emulated call, with the bytes that its threads load and store."""
     with patch.object(RUNTIME, "traffic", []) as traffic:
         call()
     return traffic

@@ -1,4 +1,4 @@
-"""The launches of the benchmarked rows."""
+"""This module finds the launches of the benchmarked rows."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ _COLUMNS = {"roi_align_rotated": 6, "roi_perspective_transform": 9}
 
 
 def launches_of_row(row, dtype, channels_last):
-    """The launches of forward and those of backward."""
+    """Return the launches of forward and those of backward."""
     arguments = {name: value for name, value in row.options.items() if name != "channel_axis"}
     if row.boxes:
         arguments["boxes"] = (row.boxes.count, _COLUMNS.get(row.operator, 5))

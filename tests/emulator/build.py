@@ -101,7 +101,7 @@ def build_kernel(kernel, twin, arch, *flags):
 
 
 def source_lines(kernel, twin, arch, offset):
-    """Where an instruction came from, innermost first. Only a fault pays for debug information."""
+    """Return an instruction's source lines, innermost first, by rebuilding with debug data."""
     command = ["addr2line", "-i", "-s", "-e", build_kernel(kernel, twin, arch, "-g1"), hex(offset)]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return re.findall(r"^\S+\.cuh?:\d+", lines, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Which host memory stands for GPU memory."""
+"""This module tracks which host memory stands for GPU memory."""
 
 import weakref
 from math import prod
@@ -13,7 +13,7 @@ _POISON_BYTES = POISON.to_bytes(2, "little")
 
 
 class Extent(NamedTuple):
-    """The bytes that an array spans, and the address of its first element."""
+    """This holds the bytes that an array spans, and the address of its first element."""
 
     begin: int
     end: int
@@ -37,25 +37,25 @@ def live_extents():
 
 
 def extents_at(pointer, extents):
-    """The arrays that start at `pointer`, or failing that those that hold it."""
+    """Return the arrays that start at `pointer`, or failing that those that hold it."""
     starting = [extent for extent in extents if extent.pointer == pointer]
     return starting or [extent for extent in extents if extent.begin <= pointer < extent.end]
 
 
 def extents_named_in(table):
-    """The arrays whose addresses appear in a table that is about to be uploaded."""
+    """Return the arrays whose addresses appear in a table that is about to be uploaded."""
     words = np.frombuffer(table.tobytes(), np.uint64, table.nbytes // 8)
     return tuple(e for e in live_extents() if ((words >= e.begin) & (words < e.end)).any())
 
 
 def poisoned(shape, dtype, strides=None):
-    """A dense array that is aligned as a GPU allocation is, with poison in and around it."""
+    """Return a dense array that is aligned as a GPU allocation is, with poison in and around it."""
     raw = np.full(prod(shape) * dtype.itemsize // 2 + 512, POISON, np.uint16)
     return np.ndarray(shape, dtype, raw, 256 + -raw.ctypes.data % 256, strides)
 
 
 def holds_poison(array):
-    """Whether an element was never written, or was computed from one that was not."""
+    """Return whether an element was never written, or was computed from one that was not."""
     if array.dtype == np.bool_:
         return bool((array.view(np.uint8) > 1).any())
     if array.dtype.kind in "iu" and array.itemsize < 4:

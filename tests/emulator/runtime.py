@@ -1,4 +1,4 @@
-"""The Runtime whose device is the emulator."""
+"""This module holds the Runtime whose device is the emulator."""
 
 import ctypes
 import threading
@@ -50,7 +50,7 @@ class _Loaded:
         self.pointers = [(p.offset, const) for p, const in zip(pointers, is_input, strict=True)]
 
     def regions(self, parameters):
-        """All that a kernel may touch: its parameters and the arrays that they point into."""
+        """Return all that a kernel may touch: its parameters and the arrays they point into."""
         address, extents = ctypes.addressof(parameters), memory.live_extents()
         found = [(address, address + ctypes.sizeof(parameters), False)]
         for offset, is_input in self.pointers:
@@ -66,7 +66,7 @@ _load = cache(_Loaded)
 
 
 def broken_limit(launch, static_shared, parameter_bytes):
-    """Why an sm_75 would refuse a launch, or None."""
+    """Return why an sm_75 would refuse a launch, or None."""
     for name, sizes, limit in ("grid", launch.grid, _MAX_GRID), ("block", launch.block, _MAX_BLOCK):
         if not all(1 <= size <= most for size, most in zip(sizes, limit, strict=True)):
             return f"the {name} {sizes} is not between 1 and {limit}"

@@ -1,4 +1,4 @@
-"""C++ that exports a kernel, and compiles only if its parameters match their ctypes twin."""
+"""This writes C++ that exports a kernel, and compiles only if its ctypes twin is right."""
 
 import ctypes
 from functools import cache
@@ -53,7 +53,7 @@ def _assertions(member):
 
 
 def epilogue(name, twin):
-    """The text to compile after the kernel `name`, whose parameters Python sees as `twin`."""
+    """Return the text that follows the kernel `name`, whose parameters Python sees as `twin`."""
     checked = [
         member for member in _members(twin) if member.path.count("[") == member.path.count("[0]")
     ]

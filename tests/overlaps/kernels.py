@@ -1,4 +1,4 @@
-"""Calls that reach every entry point, and tuning under which few boxes reach every seam."""
+"""These calls reach every entry point, and under this tuning few boxes reach every seam."""
 
 from functools import partial
 from itertools import product
