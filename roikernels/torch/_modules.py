@@ -52,8 +52,10 @@ class _Pooler(Configured):
         names = [each.name for each in list(parameters)[2:] if each.annotation != Indices]
         super().__init__(**dict(zip(names, options, strict=True)))
 
+    # No parameter of a `forward` is keyword-only, since the TorchScript exporter to ONNX passes the
+    # defaults by position.
     def forward(
-        self, x: Any, boxes: Boxes, *, image_index: Indices = None, boxes_per_image: Indices = None
+        self, x: Any, boxes: Boxes, image_index: Indices = None, boxes_per_image: Indices = None
     ) -> Any:
         """Pool `boxes` from `x`, in any of the forms that the function takes."""
         images = {"image_index": image_index, "boxes_per_image": boxes_per_image}
@@ -141,7 +143,6 @@ class MultiScaleRoIAlign(_Pooler, function=_functions.multiscale_roi_align):
         self,
         x: Sequence[Tensor],
         boxes: Boxes,
-        *,
         image_index: Indices = None,
         boxes_per_image: Indices = None,
         levels: Indices = None,
@@ -374,7 +375,6 @@ class DeformablePSRoIPool(Configured):
         self,
         x: Tensor,
         boxes: Boxes,
-        *,
         image_index: Indices = None,
         boxes_per_image: Indices = None,
     ) -> Tensor:

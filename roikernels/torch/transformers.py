@@ -1,4 +1,4 @@
-"""Makes a `transformers` model use our deformable attention. It imports nothing of theirs."""
+"""Makes a built model use our deformable attention. It imports none of the models' libraries."""
 
 import inspect
 from collections.abc import Callable
@@ -7,8 +7,10 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.jit import ScriptModule
 
+from roikernels.torch import ms_deform_attn
 from roikernels.torch._functions import deformable_attention
 
 __all__ = ["swap_attention"]
@@ -57,15 +59,31 @@ def _submodule_forward(
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "multi_scale_deformable_attention": _attend,
     "multi_scale_deformable_attention_v2": _attend_by_level,
+    "multi_scale_deformable_attn_pytorch": ms_deform_attn.multi_scale_deformable_attn_pytorch,
+    "ms_deform_attn_core_pytorch": ms_deform_attn.ms_deform_attn_core_pytorch,
 }
+_EXTENSION_CALLERS = "MSDeformAttnFunction", "MultiScaleDeformableAttnFunction"
+
+
+class _ExtensionCaller:
+    """Replaces the autograd function through which a layer calls the CUDA extension."""
+
+    apply = staticmethod(ms_deform_attn.ms_deform_attn_forward)
 
 
 def _same_parameters(theirs: Any, ours: Any) -> bool:
-    return list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
+    """Return whether their parameters are ours, but for any optional ones at the end."""
+    names, own = list(inspect.signature(theirs).parameters), inspect.signature(ours).parameters
+    required = sum(parameter.default is parameter.empty for parameter in own.values())
+    return len(names) >= required and names == list(own)[: len(names)]
 
 
-def _replacement(function: Any) -> Callable[..., Tensor] | None:
+def _replacement(function: Any) -> Any:
     """Return our version of a function of theirs, known by its name and parameters, or None."""
+    if isinstance(function, type) and issubclass(function, Function):
+        is_known = function.__name__ in _EXTENSION_CALLERS
+        takes_the_same = is_known and len(inspect.signature(function.forward).parameters) == 7
+        return _ExtensionCaller if takes_the_same else None
     if not isinstance(function, FunctionType) or function in _FUNCTIONS.values():
         return function if isinstance(function, FunctionType) else None
     ours = _FUNCTIONS.get(function.__name__)
@@ -156,8 +174,9 @@ def _changes(layer: Any) -> dict[str, Any]:
 def swap_attention(model: nn.Module) -> int:
     """Make every deformable attention layer of a built model use `deformable_attention`.
 
-    A layer is found by what it calls: a `MultiScaleDeformableAttention` submodule, or a function
-    `multi_scale_deformable_attention` or its `_v2`, kept on the layer or in the layer's module.
+    It serves `transformers`, GroundingDINO, ultralytics, `rfdetr` and Deformable DETR's heirs. A
+    layer is found by what it calls: a `MultiScaleDeformableAttention` submodule, the extension's
+    autograd function, or a known `grid_sample` function on the layer or in the layer's module.
     Weights, state dicts and other models do not change. A layer that samples discretely stays.
 
     Parameters

@@ -1,5 +1,6 @@
 """Deformable attention in PyTorch and JAX."""
 
+import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -91,6 +92,64 @@ def test_the_stand_in_for_the_extension_takes_any_batch_and_device(is_served):
         out = ms_deform_attn.ms_deform_attn_forward(*given, 2)
         gradients = ms_deform_attn.ms_deform_attn_backward(*given, torch.tensor(case.grad), 2)
     assert_close([tensor.numpy() for tensor in (out, *gradients)], case.expected())
+
+
+@pytest.mark.parametrize("form", [torch.tensor, list, np.array])
+def test_the_stand_in_reads_each_level_from_its_start(form):
+    from roikernels.torch import ms_deform_attn
+
+    value, *points = tensors_of(CASE)
+    first, second, third = value.split([height * width for height, width in CASE.shapes], 1)
+    gap = torch.full_like(value[:, :2], torch.nan)
+    moved, n = torch.cat([third, gap, second, first, gap], 1), third.shape[1] + 2
+    given = moved, torch.tensor(CASE.shapes), form([n + second.shape[1], n, 0]), *points
+    with torch.no_grad():
+        out = ms_deform_attn.ms_deform_attn_forward(*given, 2)
+        gradients = ms_deform_attn.ms_deform_attn_backward(*given, torch.tensor(CASE.grad), 2)
+    assert not gradients[0][moved.isnan()].any()
+    (gradients[0],) = torch.autograd.grad(moved, value, gradients[0])
+    assert_close([tensor.numpy() for tensor in (out, *gradients)], CASE.expected())
+    for starts in [0, 63], [0, 63, moved.shape[1]], [0, -1, 63]:
+        with pytest.raises(ValueError, match="level_start_index must"):
+            ms_deform_attn.ms_deform_attn_forward(*given[:2], form(starts), *points, 2)
+
+
+@pytest.mark.parametrize("form", ["levels apart", "ultralytics", "rfdetr", "rfdetr's export"])
+def test_the_grid_sample_functions_take_each_library_s_axes(form):
+    from roikernels.torch import ms_deform_attn
+
+    value, locations, weights = tensors_of(CASE)
+    function, shapes = ms_deform_attn.ms_deform_attn_core_pytorch, torch.tensor(CASE.shapes)
+    want = rkt.deformable_attention(value, shapes, locations, weights)
+    if form != "levels apart":
+        weights = weights.flatten(3)
+        locations = locations if form == "rfdetr" else locations.flatten(3, 4)
+    if form == "ultralytics":
+        function = ms_deform_attn.multi_scale_deformable_attn_pytorch
+    elif form.startswith("rfdetr"):
+        value = value.permute(0, 2, 3, 1).contiguous()
+    assert torch.equal(function(value, shapes, locations, weights), want)
+
+
+class MSDeformAttnFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, shapes, starts, locations, weights, im2col_step):
+        raise NameError("the extension was not built")
+
+
+class ExtensionLayer(torch.nn.Module):
+    """Calls the extension, as Deformable DETR does, and GroundingDINO on a GPU."""
+
+    def forward(self, value, shapes, locations, weights, points_per_level):
+        return MSDeformAttnFunction.apply(value, shapes, [0, 63, 83], locations, weights, 64)
+
+
+def test_a_swapped_layer_needs_no_extension():
+    from roikernels.torch.transformers import swap_attention
+
+    layer = ExtensionLayer()
+    assert swap_attention(layer) == swap_attention(layer) == 1
+    assert_same_bits(results(CASE, copy.deepcopy(layer)), CASE.results(NUMPY))
 
 
 @both_forms

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torchvision import ops
 
 import roikernels.torch as rkt
+from roikernels import BoxWarning
 from roikernels.torch.mmcv._importing import SERVED
 from tests.openmmlab.test_operators import BAR_AND_SQUARE, convolution_inputs, with_gradients
 from tests.operators import arrays
@@ -87,6 +88,36 @@ def test_rotated_boxes_turn_clockwise():
     assert_close(ious, torch.tensor([1 / 20, 1]))
     scores, order = torch.tensor([0.1, 0.2]), torch.tensor([1, 0])
     assert ext.nms_rotated(boxes, scores, order, boxes[order], UNUSED, 0.01, False).tolist() == [1]
+
+
+def test_a_score_or_a_label_can_follow_a_rotated_box():
+    boxes, ious = torch.tensor(BAR_AND_SQUARE), torch.zeros(4)
+    scores, order, labels = torch.tensor([0.1, 0.2]), torch.tensor([1, 0]), torch.tensor([7, 3])
+    wide = torch.cat([boxes, labels[:, None]], 1)
+    for pair in (wide, boxes), (boxes, wide):
+        ext.box_iou_rotated(*pair, ious.zero_(), mode_flag=0, aligned=False)
+        assert_close(ious, torch.tensor([1, 1 / 20, 1 / 20, 1]))
+    given = wide, scores, order, wide[order]
+    assert ext.nms_rotated(*given, labels, 0.01, True).tolist() == [1]
+    assert ext.nms_rotated(*given, 0.01, True).tolist() == [1]  # mmcv 1 passes no labels.
+    assert ext.nms_rotated(*given, labels, 1.5, False).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda b: ext.prroi_pool_forward(torch.ones(1, 1, 4, 4), b, torch.ones(1, 1, 2, 3), **BINS),
+        lambda b: ext.nms(b[:, 1:], b[:, 0], iou_threshold=0.5, offset=1),
+        lambda b: ext.nms_rotated(b, b[:, 0], UNUSED, b, UNUSED, 0.5, False),
+        lambda b: ext.bbox_overlaps(b[:, 1:].float(), b[:, 1:], torch.ones(1), 0, True, 0),
+        lambda b: ext.box_iou_rotated(b.float(), b, torch.ones(1), 0, True),
+    ],
+)
+def test_boxes_in_bfloat16_give_a_warning(call):
+    boxes = torch.tensor([[0.0, 1, 1, 3, 3]])
+    call(boxes.half())
+    with pytest.warns(BoxWarning, match="boxes arrived in bfloat16"):
+        call(boxes.bfloat16())
 
 
 def test_attention():

@@ -101,6 +101,7 @@ def test_degenerate_proposals_give_no_warning(ops, name, rois):
     assert x.grad.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:boxes arrived in bfloat16")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_types_and_channels_last(ops, dtype):
     x = torch.rand(1, 4, 8, 8).to(dtype, memory_format=torch.channels_last).requires_grad_()
@@ -157,6 +158,19 @@ def test_deformable_attention(ops, device):
     for function in through_the_extension, off_the_gpu:
         got = with_gradients(function, *given, device=device)
         assert_close(got, with_gradients(plainly, *given), atol=1e-4, rtol=1e-5)
+
+
+def test_the_attention_keeps_float32_locations_beside_bfloat16_values(ops, device):
+    shapes, starts = torch.tensor([[100, 160]], device=device), torch.tensor([0], device=device)
+    value = torch.randn(1, 16000, 2, 4).bfloat16()
+    points = torch.rand(1, 9, 2, 1, 3, 2), torch.rand(1, 9, 2, 1, 3)
+
+    def attend(value, *points):
+        function = ops.multi_scale_deform_attn.MultiScaleDeformableAttnFunction
+        return function.apply(value, shapes, starts, *points, 64)
+
+    got, want = (with_gradients(attend, v, *points, device=device) for v in (value, value.float()))
+    assert_close(got, [want[0].bfloat16(), want[1].bfloat16(), *want[2:]])
 
 
 def test_the_attention_layer_never_calls_grid_sample(ops, device, monkeypatch):
@@ -240,13 +254,13 @@ def test_nms_rotated(ops, device, clockwise, want):
     assert ops.nms_rotated(boxes, scores, 0.01, clockwise=clockwise)[1].tolist() == want
 
 
-@pytest.mark.parametrize(("labels", "want"), [([7, 7], [1]), ([7, 3], [1, 0])])
-def test_nms_rotated_heeds_labels_and_says_so(ops, device, labels, want):
+@pytest.mark.filterwarnings("error")
+def test_nms_rotated_ignores_labels_and_further_columns(ops, device):
     boxes, scores, labels = (
-        torch.tensor(values, device=device) for values in (BAR_AND_SQUARE, [0.1, 0.2], labels)
+        torch.tensor(values, device=device) for values in (BAR_AND_SQUARE, [0.1, 0.2], [7, 3])
     )
-    with pytest.warns(UserWarning, match="compiled mmcv ignores the labels"):
-        assert ops.nms_rotated(boxes, scores, 0.01, labels)[1].tolist() == want
+    assert ops.nms_rotated(boxes, scores, 0.01, labels)[1].tolist() == [1]
+    assert ops.nms_rotated(torch.cat([boxes, scores[:, None]], 1), scores, 0.01)[1].tolist() == [1]
 
 
 @pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2, 0.5])])

@@ -191,6 +191,25 @@ def test_suppression_is_torchvision_s(dtype, threshold):
         assert_close(vision.nms(*given), ops.nms(*given))
 
 
+@pytest.mark.parametrize(
+    "threshold", [np.float32(1.5), np.int64(2), np.array(1.5), torch.tensor([1.5]), np.inf]
+)
+def test_the_drop_in_takes_a_threshold_above_one_in_any_type(threshold):
+    boxes, scores, groups = candidates(20)
+    want = ops.nms(boxes, scores, threshold)
+    assert_close(vision.nms(boxes, scores, threshold), want)
+    assert_close(vision.batched_nms(boxes, scores, groups, threshold), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("boxes", [(0,), (0, 4), (0, 5), (3, 0), (2, 0, 4)])
+@pytest.mark.parametrize("column", [(0,), (0, 1), (3,)])
+def test_without_boxes_the_drop_in_checks_no_shape(boxes, column):
+    given = torch.ones(boxes), torch.ones(column), torch.ones(column), 0.5
+    for function in vision.batched_nms, torch.jit.script(vision.batched_nms):
+        assert_close(function(*given), ops.batched_nms(*given))
+
+
 @pytest.mark.slow
 def test_the_drop_in_keeps_bad_boxes_on_a_gpu_too(gpu):  # noqa: F811
     boxes, scores, _ = candidates(60)
@@ -199,6 +218,7 @@ def test_the_drop_in_keeps_bad_boxes_on_a_gpu_too(gpu):  # noqa: F811
     gpu.enter()
     assert_close(vision.nms(boxes, scores, 0.4), want)
     assert gpu.launches
+    assert_close(vision.nms(boxes[:0], scores, 0.4), want[:0])
 
 
 TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64]
@@ -213,6 +233,7 @@ def test_box_iou_is_torchvision_s(dtype, fmt):
         (boxes.view(2, 12, 4), boxes[:5]),
         (boxes, boxes.double()),
         (boxes[:0], boxes),
+        (boxes[0], boxes),
     ):
         assert_close(vision.box_iou(*pair, fmt), ops.box_iou(*pair, fmt))
 

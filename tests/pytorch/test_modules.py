@@ -1,6 +1,7 @@
 """The modules, and their use across processes."""
 
 import copy
+import io
 import os
 import pickle
 from datetime import timedelta
@@ -57,6 +58,23 @@ def test_the_other_modules_and_their_copies_agree():
     given = {"a": x, "b": x[:, :, ::2, ::2]}, [boxes[:, 1:]], [(10, 12)]
     want = pyramid(*given)
     assert_identical([each(*given) for each in copies(pyramid)], [want] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_can_be_the_whole_model_for_the_torchscript_exporter():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    x, boxes = BY_NAME["roi_align"].tensors(torch.float32).values()
+    for module, features in [
+        (rkt.RoIAlign(2, sampling_ratio=2), x),
+        (rkt.DeformablePSRoIPool(4, 2).requires_grad_(False), x),
+        (rkt.MultiScaleRoIAlign(2, spatial_scales=[1], sampling_ratio=2), [x]),
+    ]:
+        file, names = io.BytesIO(), ["x", "boxes"]
+        torch.onnx.export(module, (features, boxes), file, input_names=names, dynamo=False)
+        feed = {"x": x.numpy(), "boxes": boxes.numpy()}
+        (got,) = onnxruntime.InferenceSession(file.getvalue()).run(None, feed)
+        torch.testing.assert_close(torch.from_numpy(got), module(features, boxes))
 
 
 def test_a_trackers_step():

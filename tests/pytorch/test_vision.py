@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torchvision import ops
@@ -67,7 +68,7 @@ def test_functions_and_modules(name, layout):
     module, *options = MODULES[name]
     ours, theirs = (getattr(library, module)((2, 3), 0.5, *options) for library in (vision, ops))
     assert repr(ours) == repr(theirs)
-    for boxes in listed, rois:
+    for boxes in listed, rois, [*listed, *[listed[0][:0]] * 3]:
         assert_agree(ours(x, boxes), theirs(x, boxes), x)
         assert_agree(*[getattr(lib, name)(x, boxes, 2, 0.5) for lib in (vision, ops)], x)
 
@@ -119,6 +120,13 @@ def test_inferred_scales():
         for pooler in poolers:
             pooler(x, boxes, [(97, 30)])
         assert poolers[0].scales == poolers[1].scales
+
+
+@pytest.mark.parametrize("size", [np.int16([500, 640]), np.int32([500, 640]), (500.0, 640.0)])
+def test_image_shapes_can_be_any_numbers(size):
+    pooler = vision.MultiScaleRoIAlign(["8", "32"], 2, 2)
+    pooler(pyramid([8, 32]), [random_boxes(3, 400)], [size])
+    assert pooler.scales == [1 / 8, 1 / 32]
 
 
 def test_scales_and_levels_can_be_set():

@@ -32,7 +32,9 @@ def with_gradient(function, x, *others):
 
 def forms():
     x, rows = BY_NAME["roi_align"].tensors(channels_last=True).values()
-    return [(x, rows.requires_grad_()), (x, [rows[:1, 1:], rows[1:, 1:]]), (x, [rows[:, 1:]])]
+    rows.requires_grad_()
+    lists = [rows[:1, 1:], rows[1:, 1:]], [rows[:, 1:]], [rows[:, 1:], rows[:0, 1:], rows[:0, 1:]]
+    return [(x, boxes) for boxes in (rows, *lists)]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -24,14 +24,14 @@ def scripted_as(replacement: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def _regions(input: Tensor, boxes: Tensor | list[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
-    """Return the op's `boxes` and `box_sets`, with an empty set for each image that has none."""
+    """Return the op's `boxes` and `box_sets`, with any missing or extra sets taken as empty."""
     sets: list[Tensor] = []
     if isinstance(boxes, Tensor):
         return boxes.detach(), sets
     for number in range(max(input.shape[0], len(boxes))):
-        sets.append(
-            boxes[number].detach() if number < len(boxes) else input.new_zeros(0, 4).detach()
-        )
+        part = boxes[number] if number < len(boxes) else input.new_zeros(0, 4)
+        if number < max(input.shape[0], 1) or len(part) > 0:
+            sets.append(part.detach())
     return None, sets
 
 

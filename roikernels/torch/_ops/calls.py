@@ -59,7 +59,9 @@ def pool_as_drop_in(name: str, x: Any, boxes: Any, given: tuple[Any, ...], *inpu
         boxes = [_without_gradient(part) for part in boxes]
         first = x[0] if isinstance(x, list) and x else x
         if boxes and isinstance(boxes[0], Tensor) and isinstance(first, Tensor) and first.ndim == 4:
-            # torchvision lets the list stop short of the last image.
+            # torchvision lets the list stop short of the last image, or go on with empty sets.
+            while len(boxes) > max(first.shape[0], 1) and len(boxes[-1]) == 0:
+                boxes.pop()
             boxes += [boxes[0][:0] for _ in range(first.shape[0] - len(boxes))]
     return pool(name, x, _without_gradient(boxes), given, 1, None, None, *inputs, drop_in=True)
 

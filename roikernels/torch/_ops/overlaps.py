@@ -61,6 +61,9 @@ def _rounded_down(number: float) -> float:
 def _suppress_arrays(
     boxes: Any, scores: Any, groups: Any, threshold: float, size: Any, clockwise: Any, drop_in: bool
 ) -> Any:
+    if drop_in and 0 in boxes.shape:  # The originals check no other shape then.
+        is_host = isinstance(boxes, np.ndarray)
+        return np.empty(0, np.int64) if is_host else boxes.owner.new_empty(0, dtype=torch.int64)
     if drop_in and isinstance(boxes, np.ndarray) and boxes.dtype == np.float32:
         # On the CPU alone, torchvision compares a float32 overlap with a float64 threshold.
         threshold = _rounded_down(threshold)
@@ -143,6 +146,9 @@ def suppress(
         threshold, size = read_traced(threshold, "iou_threshold"), read_traced(size, "size", True)
     if not (is_compiling and type(size) in (int, torch.SymInt)):  # The op checks a symbol.
         size = overlap_call.read_size(size)
+    if drop_in:  # Any threshold from 1 up keeps every box.
+        threshold = options.unwrapped(threshold, "iou_threshold")
+        threshold = min(threshold, 1.0) if isinstance(threshold, (int, float)) else threshold
     given = overlap_call.read_threshold(threshold), size, clockwise, drop_in
     boxes, scores = without_subclass(require_tensor(boxes, "boxes")), to_tensor(scores, "scores")
     groups = None if groups is None else detached(to_tensor(groups, "groups"))

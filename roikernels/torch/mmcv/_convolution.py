@@ -3,6 +3,8 @@
 Both libraries lay offsets out as (N, groups * KH * KW * 2, OH, OW), with y before x.
 """
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 from math import prod
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from roikernels.torch.mmcv._results import fill, widened
+from roikernels.torch.mmcv._tensors import fill, widened
 
 __all__ = [
     "deform_conv_backward_input",
@@ -64,7 +66,9 @@ def _torchvision() -> Any:
             "deform_conv2d and modulated_deform_conv2d are served through torchvision's: "
             "pip install torchvision"
         )
-    import_module("torchvision")
+    if "torchvision" not in sys.modules:
+        with ThreadPoolExecutor(1) as other:  # Its import fails on a thread that is being traced.
+            other.submit(import_module, "torchvision").result()
     return torch.ops.torchvision
 
 

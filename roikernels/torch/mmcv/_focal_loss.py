@@ -7,7 +7,7 @@ the row's `target`, and has 1 - alpha for every other class. A `target` of C is 
 import torch
 from torch import Tensor
 
-from roikernels.torch.mmcv._results import fill, widened
+from roikernels.torch.mmcv._tensors import fill, widened
 
 __all__ = ["sigmoid_focal_loss_backward", "sigmoid_focal_loss_forward"]
 
@@ -29,7 +29,7 @@ def _terms(
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    last = input.shape[1] - bool(weight.numel())  # The background has no weight.
+    last = input.shape[1] - (1 if weight.numel() else 0)  # The background has no weight.
     if target.numel() and (greatest := int(target.max())) > last:
         raise ValueError(
             f"sigmoid_focal_loss needs each target to be at most {last}, got {greatest}"

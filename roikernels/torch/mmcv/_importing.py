@@ -6,7 +6,6 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from roikernels.torch._functions import deformable_attention
 from roikernels.torch.mmcv import _attention, _convolution, _focal_loss, _overlaps, _pooling
 
 EXTENSION = "mmcv._ext"
@@ -34,18 +33,12 @@ def _unserved(name: str) -> Callable[..., Any]:
     return refuse
 
 
-def _attend(
-    value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any
-) -> Any:
-    return deformable_attention(value, value_spatial_shapes, sampling_locations, attention_weights)
-
-
 class _AttentionLoader(SourceFileLoader):
-    """Loads mmcv's attention, and replaces the `grid_sample` function that it uses off the GPU."""
+    """Loads the Python half of mmcv's attention, and patches it."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module)["multi_scale_deformable_attn_pytorch"] = _attend
+        _attention.patch(module)
 
 
 class _Finder(Loader):

@@ -1,6 +1,9 @@
-"""Serves the extension's overlaps and suppression. Its angles turn clockwise."""
+"""Serves the extension's overlaps and suppression.
 
-import warnings
+Its angles turn clockwise. It reads the first five numbers of a rotated box, so a score or a label
+can follow them.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from roikernels.torch._export import overlaps as composed
 from roikernels.torch._ops.overlaps import measure, suppress
-from roikernels.torch.mmcv._results import fill, widened
+from roikernels.torch.mmcv._tensors import fill, warn_if_rounded, widened
 
 __all__ = ["bbox_overlaps", "box_iou_rotated", "nms", "nms_rotated"]
 
@@ -24,37 +27,32 @@ def _enlarged(boxes: Tensor, offset: int) -> Tensor:
     return torch.cat([boxes[:, :2], boxes[:, 2:] + offset], 1)
 
 
-def _suppress(
-    boxes: Tensor, scores: Tensor, threshold: float, groups: Any, clockwise: Any
-) -> Tensor:
+def _suppress(boxes: Tensor, scores: Tensor, threshold: float, clockwise: bool | None) -> Tensor:
     threshold = float(np.float32(threshold))  # The extension takes a C float.
-    kept: Tensor = suppress(boxes, scores, threshold, groups, None, clockwise, drop_in=True)
+    kept: Tensor = suppress(boxes, scores, threshold, None, None, clockwise, drop_in=True)
     return kept
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    return _suppress(_enlarged(boxes, offset), scores, iou_threshold, None, None)
+    warn_if_rounded(boxes)
+    return _suppress(_enlarged(boxes, offset), scores, iou_threshold, None)
 
 
 def nms_rotated(
     dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, *rest: Any
 ) -> Tensor:
-    """Suppress rotated boxes. `rest` is any labels, the threshold, and whether to use labels."""
-    *labels, iou_threshold, multi_label = rest
-    groups = None
-    if multi_label:
-        warnings.warn(
-            "nms_rotated suppresses only boxes of the same label here, but a compiled mmcv ignores "
-            "the labels on the CPU and on CUDA: pass labels=None for its result",
-            stacklevel=2,
-        )
-        dets, groups = dets[:, :5], labels[0] if labels else dets[:, 5]
-    return _suppress(dets, scores, iou_threshold, groups, True)
+    """Suppress rotated boxes, whatever their labels, as the extension does on the CPU and on CUDA.
+
+    `rest` is the labels, except in mmcv 1, then the threshold and whether there are labels.
+    """
+    warn_if_rounded(dets)
+    return _suppress(dets[:, :5], scores, rest[-2], True)
 
 
 def bbox_overlaps(
     bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode: int, aligned: bool, offset: int
 ) -> None:
+    warn_if_rounded(bboxes1, bboxes2)
     boxes, others = _enlarged(bboxes1, offset), _enlarged(bboxes2, offset)
     if boxes.is_cpu and torch.is_grad_enabled() and (boxes.requires_grad or others.requires_grad):
         # The extension computes this with PyTorch's ops on the CPU, so there it has a gradient.
@@ -68,5 +66,7 @@ def box_iou_rotated(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
     if ious.numel():  # An empty set of boxes may come with any number of columns.
-        given = bool(aligned), _OVER[mode_flag], True, True
-        fill(ious, measure(boxes1.detach(), boxes2.detach(), *given).reshape(ious.shape))
+        warn_if_rounded(boxes1, boxes2)
+        boxes, others = boxes1[:, :5].detach(), boxes2[:, :5].detach()
+        result = measure(boxes, others, bool(aligned), _OVER[mode_flag], True, True)
+        fill(ious, result.reshape(ious.shape))

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from roikernels.torch._ops.autograd import OPS
 from roikernels.torch._ops.calls import pool_as_drop_in
-from roikernels.torch.mmcv._results import fill
+from roikernels.torch._ops.library import is_jit_tracing
+from roikernels.torch.mmcv._tensors import fill, warn_if_rounded
 
 __all__ = [
     "deform_roi_pool_backward",
@@ -35,6 +36,18 @@ def _arguments(name: str, rois: Tensor, given: Given, inputs: tuple[Tensor, ...]
         *OPS[name].shared.op_options(given, 2, False),
         1,
     ]
+
+
+def _fill_output(
+    output: Tensor, name: str, x: Tensor, rois: Tensor, given: Given, *inputs: Tensor
+) -> None:
+    warn_if_rounded(rois)
+    if is_jit_tracing():
+        # mmcv writes its own ONNX node for the whole call, so our composition must stay out of it.
+        pooled = OPS[name].forward.overload(x, *_arguments(name, rois, given, inputs), True, True)
+    else:
+        pooled = pool_as_drop_in(name, x, rois, given, *inputs)
+    fill(output, pooled)
 
 
 def _fill_grad_x(
@@ -78,7 +91,7 @@ def roi_align_forward(
     *options: Any,
     **named: Any,
 ) -> None:
-    fill(output, pool_as_drop_in("roi_align", input, rois, _align_options(*options, **named)))
+    _fill_output(output, "roi_align", input, rois, _align_options(*options, **named))
 
 
 def roi_align_backward(
@@ -108,10 +121,7 @@ def _rotated_options(
 def roi_align_rotated_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    fill(
-        output,
-        pool_as_drop_in("roi_align_rotated", input, rois, _rotated_options(*options, **named)),
-    )
+    _fill_output(output, "roi_align_rotated", input, rois, _rotated_options(*options, **named))
 
 
 def roi_align_rotated_backward(
@@ -129,7 +139,7 @@ def _precise_options(pooled_height: int, pooled_width: int, spatial_scale: float
 def prroi_pool_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    fill(output, pool_as_drop_in("prroi_pool", input, rois, _precise_options(*options, **named)))
+    _fill_output(output, "prroi_pool", input, rois, _precise_options(*options, **named))
 
 
 def prroi_pool_backward(
@@ -175,7 +185,7 @@ def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
     name, given, inputs = _deformable_call(offset, *options, **named)
-    fill(output, pool_as_drop_in(name, input, rois, given, *inputs))
+    _fill_output(output, name, input, rois, given, *inputs)
 
 
 def deform_roi_pool_backward(

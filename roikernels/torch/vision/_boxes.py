@@ -14,11 +14,6 @@ from roikernels.torch._ops.overlaps import measure, suppress
 from roikernels.torch._ops.private import is_transformed
 
 
-def _at_most_one(threshold: Any) -> Any:
-    """Clamp a threshold to 1, from which on every box is kept."""
-    return 1.0 if isinstance(threshold, (int, float)) and threshold > 1 else threshold
-
-
 @script.scripted_as(script.nms)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Run `roikernels.nms` with torchvision's arguments.
@@ -30,7 +25,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     >>> vision.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), 0.5)
     tensor([1, 2])
     """
-    return suppress(boxes, scores, _at_most_one(iou_threshold), None, None, None, True)
+    return suppress(boxes, scores, iou_threshold, None, None, None, True)
 
 
 @script.scripted_as(script.batched_nms)
@@ -44,7 +39,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     >>> vision.batched_nms(boxes, torch.tensor([0.8, 0.9, 0.7]), torch.tensor([3, 7, 7]), 0.5)
     tensor([1, 0])
     """
-    return suppress(boxes, scores, _at_most_one(iou_threshold), idxs, None, None, True)
+    return suppress(boxes, scores, iou_threshold, idxs, None, None, True)
 
 
 def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
@@ -77,6 +72,7 @@ def _converted(boxes: Tensor, fmt: str, name: str) -> Tensor:
 
 
 def _converted_pair(boxes1: Tensor, boxes2: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
+    boxes1 = boxes1 if boxes1.dim() != 1 else boxes1[None]  # torchvision takes one box here.
     is_wide = boxes1.dtype == torch.float64 or boxes2.dtype == torch.float64
     real = torch.float64 if is_wide else torch.float32
     return _converted(boxes1.to(real), fmt, "boxes1"), _converted(boxes2.to(real), fmt, "boxes2")

@@ -163,6 +163,8 @@ def _infer_levels(maps: list[Tensor], image_shapes: Any, s0: float, lvl0: int) -
     if not image_shapes:
         raise ValueError("image_shapes must hold each image's (height, width), got none")
     height = max([shape[0] for shape in image_shapes])
+    if not isinstance(height, torch.SymInt):
+        height = int(height)  # A NumPy or PyTorch integer of 32 bits would overflow below.
     found = [_level_of(level.shape[-2], height) for level in maps]
     return [2.0**-level for level in found], _LevelMapper(found[0], found[-1], s0, lvl0)
 
