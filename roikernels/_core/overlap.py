@@ -40,6 +40,17 @@ class SweepJob(NamedTuple):
     threshold: float
     keeps_bad: bool  # If set, a non-finite box overlaps nothing, and a NaN score is the highest.
 
+    @property
+    def margin(self) -> float:
+        """Return the share of a box's upright bounds that its *core* leaves out at each end.
+
+        If two boxes overlap by more than the threshold, their cores meet. Along one axis, upright
+        boxes then share over t / (1 + t) of their summed sides. A rotated box has at most the
+        share s of its area in the last s of its bounds, for s up to a half.
+        """
+        t = self.threshold
+        return (1 - SLACK) * (t / (1 + t) if self.turn is None else min(t, 0.5) / 2)
+
 
 class OverlapEngine(Protocol):
     def overlaps(self, job: PairJob, boxes: Any, others: Any, out: Any) -> None:

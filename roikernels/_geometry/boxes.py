@@ -34,7 +34,10 @@ UPRIGHT = BoxKind(
     # NumPy is far quicker down one column than across two.
     are_odd=lambda boxes: (boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1]),
     oddity="have x2 < x1 or y2 < y1",
-    advice="Boxes are x1, y1, x2, y2; convert x, y, w, h with x2 = x + w and y2 = y + h",
+    advice=(
+        "Boxes are x1, y1, x2, y2; convert x, y, w, h with x2 = x + w and y2 = y + h, "
+        "and leave out any column of scores"
+    ),
 )
 ROTATED = BoxKind(
     numbers=5,

@@ -12,6 +12,7 @@ from roikernels._core.device import Array, DeviceArray, Runtime
 from roikernels._core.types import is_feature_type, is_real
 from roikernels._cuda.replay.symbols import HostStandIn, Stage, opaque
 from roikernels._inputs import limits
+from roikernels._inputs.box_hints import holds_opencv_rectangles
 from roikernels._inputs.dlpack import read_foreign
 from roikernels._inputs.options import shown
 
@@ -78,6 +79,12 @@ def _listed_array(value: Any, name: str) -> Array:
     try:
         return np.array(value)
     except ValueError as error:
+        if holds_opencv_rectangles(value):
+            raise ValueError(
+                f"{name} must be flat numbers, got OpenCV's nested rectangles. Write "
+                "((cx, cy), (w, h), degrees) as the rotated box [cx, cy, w, h, -radians(degrees)], "
+                "or take its corners from cv2.boxPoints"
+            ) from None
         raise ValueError(f"{name} must have rows of one length: {error}") from None
     except getattr(sys.modules.get("jax.errors"), "TracerArrayConversionError", ()):
         return _refuse_tracer(value, name)

@@ -9,9 +9,11 @@ from roikernels._core.device import HostArray, Shape
 from roikernels._core.geometry import BoxKind
 from roikernels._cuda.replay.symbols import recording
 from roikernels._inputs import limits
+from roikernels._inputs.box_hints import columns_hint
 from roikernels._inputs.options import shown
 
 _SMALL = bytes(range(128))
+_RADIANS = "Angles are in radians: convert degrees with np.radians"
 
 
 class BoxWarning(UserWarning):
@@ -32,24 +34,28 @@ class BoxWarning(UserWarning):
     __module__ = "roikernels"
 
 
-def whole_numbers(values: HostArray, name: str, what: str, stop: int) -> HostArray:
+def whole_numbers(values: HostArray, name: str, what: str, stop: int, hint: str = "") -> HostArray:
     """Return `values` as int64, after checking that they are whole and in range(stop)."""
-    check_whole(values, name, what, stop)
-    return values.astype(np.int64)
-
-
-def check_whole(values: HostArray, name: str, what: str, stop: int) -> None:
-    if _are_small_indices(values, stop):
-        return
     whole = values.astype(np.int64)
+    if _are_small_indices(values, stop):
+        return whole
     # Comparing across types takes several times as long as converting back.
     good = (whole.astype(values.dtype) == values) & (whole.view(np.uint64) < stop)
     if not good.all():
         row = int(good.argmin())
         raise ValueError(
             f"{name} row {row}: {what} must be a whole number, at least 0 and below {stop}, "
-            f"got {values[row]}"
+            f"got {values[row]}{hint}"
         )
+    return whole
+
+
+def image_column(rows: HostArray, kind: BoxKind, images: int) -> HostArray:
+    """Check the boxes' leading column of images, and return it as int64."""
+    hint = (
+        f". Of {kind.numbers + 1} columns the first is the image. {columns_hint(kind, kind.name)}"
+    )
+    return whole_numbers(rows[:, 0], kind.name, "the image index", images, hint)
 
 
 def _are_small_indices(values: HostArray, stop: int) -> bool:
@@ -109,7 +115,8 @@ def look_right(
     first = rows.shape[1] - kind.numbers
     for row in 0, -1, len(rows) // 2:
         if _is_on_every_map(rows.item(row, first), rows.item(row, first + 1), scales, shapes):
-            return 1 not in kind.are_odd(rows[:, first:]).tobytes()
+            boxes = rows[:, first:]
+            return 1 not in kind.are_odd(boxes).tobytes() and not _rows_in_degrees(kind, boxes)
     return False
 
 
@@ -124,31 +131,42 @@ def _is_on_every_map(
     return True
 
 
-def warn_of_slips(
-    kind: BoxKind,
-    coordinates: HostArray,
-    scaled: HostArray,
-    shapes: tuple[Shape, ...],
-    level: HostArray | None,
-) -> None:
-    """Warn of boxes that look like another format, and of boxes that all miss the map."""
-    rows = kind.are_odd(coordinates).nonzero()[0]
-    if len(rows):
-        _warn(
-            f"{len(rows)} of {len(scaled)} {kind.name} {kind.oddity}, first row {rows[0]}: "
-            f"{coordinates[rows[0]].tolist()}. {kind.advice}"
-        )
+def _rows_in_degrees(kind: BoxKind, boxes: HostArray) -> list[int]:
+    """Return the rows whose angle is too large to be in radians."""
+    if not 0 < kind.lengths < kind.numbers:
+        return []
+    rows: list[int] = (np.abs(boxes[:, -1]) > limits.ANGLE).nonzero()[0].tolist()
+    return rows
 
+
+def warn_of_odd_boxes(kind: BoxKind, boxes: HostArray, name: str) -> None:
+    """Warn of boxes that look like another format."""
+    for rows, oddity, advice in (
+        (kind.are_odd(boxes).nonzero()[0], kind.oddity, kind.advice),
+        (_rows_in_degrees(kind, boxes), "have an angle beyond ±4π", _RADIANS),
+    ):
+        if len(rows):
+            warn(
+                f"{len(rows)} of {len(boxes)} {name} {oddity}, first row {rows[0]}: "
+                f"{boxes[rows[0]].tolist()}. {advice}",
+                BoxWarning,
+            )
+
+
+def warn_if_all_off(
+    kind: BoxKind, scaled: HostArray, shapes: tuple[Shape, ...], level: HostArray | None
+) -> None:
+    """Warn if every box misses its map."""
     # The first point nearly always settles it.
     sides = shapes[0 if level is None else level[0]][:1:-1]
     if not (-1 < scaled.item(0, 0) < sides[0] and -1 < scaled.item(0, 1) < sides[1]):
         every_side = np.array(shapes)[0 if level is None else level, :1:-1]
         low, high = kind.bounds(scaled)
         if not ((low < every_side) & (high > -1)).all(axis=1).any():
-            _warn(kind.all_off.format(*sides))
+            warn(kind.all_off.format(*sides), BoxWarning)
 
 
-def _warn(message: str) -> None:
+def warn(message: str, category: type[Warning]) -> None:
     """Warn at the caller's own line, however deep the call."""
     if recording.get():  # A traced call has already run once, and warned then.
         return
@@ -156,4 +174,4 @@ def _warn(message: str) -> None:
     libraries = ("roikernels.", "torch.", "numpy.")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(libraries):
         frame, depth = frame.f_back, depth + 1
-    warnings.warn(message, BoxWarning, stacklevel=depth)
+    warnings.warn(message, category, stacklevel=depth)

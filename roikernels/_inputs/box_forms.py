@@ -8,6 +8,7 @@ from roikernels._core.device import Array, DeviceArray, Runtime, Shape
 from roikernels._core.geometry import BoxKind
 from roikernels._inputs import limits
 from roikernels._inputs.arrays import check_device, read_array
+from roikernels._inputs.box_hints import columns_hint, shape_hint
 
 
 class BoxArguments(NamedTuple):
@@ -57,7 +58,8 @@ def read_form(
     if sum(given) > 1:
         names = ("an image column", "a list per image", "image_index", "boxes_per_image")
         both = " and ".join(name for name, used in zip(names, given, strict=True) if used)
-        raise ValueError(f"{name} must name their images in one way, got {both}")
+        hint = f". {columns_hint(kind, name)}" if has_image_column else ""
+        raise ValueError(f"{name} must name their images in one way, got {both}{hint}")
     if is_per_image and len(parts) != images:
         raise ValueError(f"{name} must list one set per image, {images} in all, got {len(parts)}")
     if total and True not in given:
@@ -122,14 +124,9 @@ def _read_part(value: Any, name: str, kind: BoxKind, runtime: Runtime | None) ->
     expected = f"(K, {numbers}) for {kind.meaning}"
     if kind.as_points:
         expected += ", (K, {}, {})".format(*kind.as_points)
-    hint = ""
-    if len(shape) == 1 or shape == kind.as_points:
-        hint = ". Put a single box in a list"
-    elif len(shape) > 2:
-        hint = f". For one set per image pass list({kind.name})"
     raise ValueError(
         f"{name} must have shape {expected}, or (K, {numbers + 1}) with the image first, "
-        f"got {shape}{hint}"
+        f"got {shape}{shape_hint(shape, kind, kind.name, True)}"
     )
 
 

@@ -13,7 +13,7 @@ from roikernels._core.device import (
     Runtime,
     Shape,
 )
-from roikernels._core.geometry import RoiGeometry
+from roikernels._core.geometry import BoxKind, RoiGeometry
 from roikernels._core.types import FLOAT64, quietly
 from roikernels._cuda.replay.symbols import HostStandIn, Stage, opaque
 from roikernels._geometry.align import choose_levels
@@ -71,7 +71,7 @@ def _for_cpu(
 ) -> HostBoxes:
     parts: list[Any] = form.parts
     level: Any = form.levels
-    image = _images(form, shapes[0][0], geometry.boxes.name)
+    image = _images(form, shapes[0][0], geometry.boxes)
     if level is not None:
         level = box_checks.whole_numbers(level, "levels", "the level", len(shapes))
         level = level if len(shapes) > 1 else None
@@ -93,11 +93,12 @@ def _inspect(
     scale = scales if level is None else scales[level, None]
     scaled = box_checks.scaled_in_range(kind, coordinates, scale, kind.name)
     if len(coordinates) and not quiet:
-        box_checks.warn_of_slips(kind, coordinates, scaled, shapes, level)
+        box_checks.warn_of_odd_boxes(kind, coordinates, kind.name)
+        box_checks.warn_if_all_off(kind, scaled, shapes, level)
     return level
 
 
-def _images(form: BoxForm, images: int, name: str) -> HostArray:
+def _images(form: BoxForm, images: int, kind: BoxKind) -> HostArray:
     """Return each box's image, when all the arrays are in host memory."""
     given: Any = form
     if form.image_index is not None:
@@ -105,7 +106,7 @@ def _images(form: BoxForm, images: int, name: str) -> HostArray:
     if form.boxes_per_image is not None:
         return np.arange(images).repeat(box_checks.box_counts(given.boxes_per_image, form.total))
     if form.has_image_column:
-        return box_checks.whole_numbers(given.parts[0][:, 0], name, "the image index", images)
+        return box_checks.image_column(given.parts[0], kind, images)
     if form.is_per_image:
         return np.arange(images).repeat([part.shape[0] for part in form.parts])
     return np.zeros(form.total, np.int64)
@@ -139,7 +140,7 @@ def _checked_rows(
     """Join and check host boxes that are bound for a GPU."""
     kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
     if has_image_column:
-        box_checks.check_whole(parts[0][:, 0], kind.name, "the image index", shapes[0][0])
+        box_checks.image_column(parts[0], kind, shapes[0][0])
     if level is _CHOSEN_ON_GPU:
         _check_range(rows, geometry, kind.name)
     elif not box_checks.look_right(kind, rows, geometry.scales, shapes, quiet):

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from roikernels._core.device import Array, DType, Shape
 from roikernels._core.layout import as_given, channels_to_front, has_channels_last
+from roikernels._core.types import UINT8
 from roikernels._cuda.replay.symbols import largest
 from roikernels._inputs import arrays, limits, options
+from roikernels._inputs.box_checks import warn
 
 MAP_RANKS, WINDOW_RANKS = (4,), (3, 4, 5)
+_COLOURS, _LEAST_SIDE = (3, 4), 8  # A picture has that many channels, and longer sides than that.
 
 
 class FeatureSpec(NamedTuple):
@@ -71,6 +74,24 @@ def read_features(value: Any, name: str, channel_axis: int, ranks: Shape) -> Arr
     if len(shape) not in ranks or 0 in shape or largest(*shape) > limits.COORDINATE:
         _check_shape(shape, name, channel_axis, ranks)
     return array.transpose(channels_to_front(len(shape))) if channel_axis == -1 else array
+
+
+def warn_if_picture(x: Array, channel_axis: int, category: type[Warning]) -> bool:
+    """Warn, and return True, if bytes are shaped as a picture that the call would misread."""
+    if x.dtype != UINT8 or len(x.shape) > 4:
+        return False
+    shape = as_given(x.shape, channel_axis)
+    is_batch = len(shape) == 4
+    if shape[-1] in _COLOURS and min(shape[-3:-1]) > _LEAST_SIDE:
+        fix = "channel_axis=-1" if is_batch else "x[None] with channel_axis=-1"
+        is_misread = channel_axis == 1 or not is_batch
+    else:
+        fix, is_misread = "x[None]", not is_batch and shape[0] == 3 and min(shape[1:]) > _LEAST_SIDE
+    if is_misread:
+        axes = "(N, C, H, W)" if is_batch else "(N, C, L)" if channel_axis == 1 else "(N, L, C)"
+        message = f"x looks like a picture, but its shape {shape} is read as {axes}: pass {fix}"
+        warn(message, category)
+    return is_misread
 
 
 def read_features_or_shape(

@@ -6,32 +6,34 @@ import numpy as np
 
 from roikernels._core.device import Array, DeviceArray, DType, HostArray, Runtime
 from roikernels._core.geometry import BoxKind
-from roikernels._core.types import FLOAT64, is_feature_type, native_type, quietly
-from roikernels._inputs import arrays, limits
+from roikernels._core.types import FLOAT32, FLOAT64, is_feature_type, native_type, quietly
+from roikernels._inputs import arrays, box_checks, limits
+from roikernels._inputs.box_hints import shape_hint
 
 
 def _read(value: Any, name: str) -> Array:
     if value is None or isinstance(value, (int, float)):
         raise TypeError(f"{name} must be an array or a list, got {value!r}")
-    array = arrays.read_array(value, name)
-    if isinstance(array, np.ndarray) and not is_feature_type(array.dtype):  # This is a long double.
-        return _cast(array, FLOAT64)
-    return array
+    return arrays.read_array(value, name)
 
 
 def read_boxes(value: Any, name: str, kind: BoxKind) -> Array:
     boxes = _read(value, name)
     shape = boxes.shape
     if shape != (0,) and (len(shape) != 2 or shape[1] != kind.numbers):
-        hint = f". For one box pass {name}[None]" if shape == (kind.numbers,) else ""
-        if len(shape) == 2 and shape[1] > kind.numbers:
-            hint = ". Leave out any column of images, scores or classes"
+        hint = shape_hint(shape, kind, name, False)
         raise ValueError(
             f"{name} must have shape (K, {kind.numbers}), as {kind.meaning}, got {shape}{hint}"
         )
     if shape[0] > limits.BOXES:
         raise ValueError(f"{name} must have at most 2**30 rows, got {shape[0]}")
     return boxes
+
+
+def real_type(*sets: Array) -> DType:
+    """Return the type of the geometry, which is float64 if any set of boxes is at least that."""
+    is_wide = any(boxes.dtype.kind == "f" and boxes.dtype.itemsize >= 8 for boxes in sets)
+    return FLOAT64 if is_wide else FLOAT32
 
 
 def read_column(value: Any, name: str, count: int) -> Array:
@@ -54,13 +56,16 @@ def _refuse(name: str, good: HostArray, rule: str, values: HostArray) -> NoRetur
 def _placed(array: Array, name: str, runtime: Runtime | None) -> Array:
     if isinstance(array, DeviceArray):
         arrays.check_device(array, name, runtime, "boxes")
-    elif runtime:
-        return runtime.upload(np.ascontiguousarray(array, native_type(array.dtype)))
-    return array
+        return array
+    if not is_feature_type(array.dtype):  # This is a long double.
+        array = _cast(array, FLOAT64)
+    return (
+        runtime.upload(np.ascontiguousarray(array, native_type(array.dtype))) if runtime else array
+    )
 
 
 def placed_boxes(
-    boxes: Array, name: str, real: DType, runtime: Runtime | None, lenient: bool
+    boxes: Array, name: str, kind: BoxKind, real: DType, runtime: Runtime | None, lenient: bool
 ) -> tuple[Array, HostArray | None]:
     """Return boxes as an engine takes them, and a mask of any rows that `lenient` made empty."""
     if isinstance(boxes, np.ndarray):
@@ -73,6 +78,8 @@ def placed_boxes(
             if not lenient:
                 _refuse(name, good, f"finite in {real}", given)
             return np.where(good[:, None], boxes, 0), ~good
+        if len(boxes) and not lenient:
+            box_checks.warn_of_odd_boxes(kind, boxes, name)
     return _placed(boxes, name, runtime), None
 
 

@@ -5,6 +5,7 @@ loaders do both.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ MOST_THREADS = 1024
 _LEAST_WORK_PER_THREAD = 400_000
 # Several shares a thread even out uneven items and busy cores.
 _SHARES_PER_THREAD = 4
+# Ctrl-C is noticed between shares, so none should take much over a tenth of a second.
+_MOST_WORK_PER_SHARE = 200_000_000
 chosen: int | None = None
 
 
@@ -45,13 +48,10 @@ def _close_pool() -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def is_small(work: float) -> bool:
-    return work < 2 * _LEAST_WORK_PER_THREAD
-
-
 def threads_for(work: float) -> int:
     """Return how many threads that much work repays."""
-    return 1 if is_small(work) else min(int(work / _LEAST_WORK_PER_THREAD), thread_count())
+    wanted = int(work / _LEAST_WORK_PER_THREAD)
+    return min(wanted, thread_count()) if wanted > 1 else 1
 
 
 def run_shared(
@@ -67,21 +67,22 @@ def run_shared(
     The items' outputs must be disjoint. `work` is roughly the number of elements read and
     written. Each thread makes its scratch once; `most_threads` bounds the total.
     """
-    threads = min(items, most_threads, threads_for(work))
-    if threads <= 1:
+    threads = max(min(items, most_threads, threads_for(work)), 1)
+    if threads == 1 and work <= _MOST_WORK_PER_SHARE:
         kernel(0, items, *arguments, *scratch())
     else:
-        _run_on(threads, kernel, items, arguments, scratch)
+        parts = min(items, max(threads * _SHARES_PER_THREAD, int(work / _MOST_WORK_PER_SHARE)))
+        _run_on(threads, parts, kernel, items, arguments, scratch)
 
 
 def _run_on(
     threads: int,
+    parts: int,
     kernel: Callable[..., None],
     items: int,
     arguments: tuple[Any, ...],
     scratch: Callable[[], tuple[Any, ...]],
 ) -> None:
-    parts = min(items, threads * _SHARES_PER_THREAD)
     shares = iter(range(parts))  # Its next() is atomic, so threads can share it.
 
     def take_shares() -> None:
@@ -98,6 +99,7 @@ def _run_on(
             _close_pool()
         take_shares()
     finally:
+        deque(shares, maxlen=0)  # After an interrupt this leaves the helpers nothing more to take.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

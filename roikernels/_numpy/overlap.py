@@ -35,12 +35,13 @@ def _overlap(a: HostArray, b: HostArray, over_first: bool = False) -> HostArray:
     return result
 
 
-def _corners(records: HostArray) -> tuple[HostArray, HostArray]:
-    """Return the least and the greatest x and y of each box, both as (2, K)."""
+def _corners(records: HostArray, margin: float = 0) -> tuple[HostArray, HostArray]:
+    """Return each box's least and greatest x and y as (2, K), less `margin` of its sides."""
     if len(records) == 4:
-        return records[:2], records[2:]
+        inset = (records[2:] * 0.5 - records[:2] * 0.5) * (2 * margin)  # Halves cannot overflow.
+        return records[:2] + inset, records[2:] - inset
     halves, cos, sin = records[2:4], abs(records[4]), abs(records[5])
-    reach = (halves * cos + halves[::-1] * sin) * (1 + SLACK)
+    reach = (halves * cos + halves[::-1] * sin) * (1 + SLACK - 2 * margin)
     return records[:2] - reach, records[:2] + reach
 
 
@@ -129,11 +130,11 @@ def _along_curve(records: HostArray, labels: HostArray, boxes: HostArray) -> Hos
     return boxes.take(order)
 
 
-def _bounds(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArray:
-    """Return the least and the greatest x, y and group of some boxes, as (2, 3, K)."""
+def _cores(records: HostArray, labels: HostArray, boxes: HostArray, margin: float) -> HostArray:
+    """Return the least and the greatest x, y and group of some boxes' cores, as (2, 3, K)."""
     bounds = np.empty((2, 3, len(boxes)), records.dtype)
     for own in _pieces(len(boxes)):
-        bounds[0, :2, own], bounds[1, :2, own] = _corners(records.take(boxes[own], 1))
+        bounds[0, :2, own], bounds[1, :2, own] = _corners(records.take(boxes[own], 1), margin)
         # Each label becomes a distinct float that is not a denormal.
         bounds[:, 2, own] = (labels[boxes[own]] + 2**23).view(FLOAT32)
     return bounds
@@ -142,9 +143,12 @@ def _bounds(records: HostArray, labels: HostArray, boxes: HostArray) -> HostArra
 class _Tree:
     """The tree holds the bounds of runs of nearby boxes, of runs of those runs, and so on."""
 
-    def __init__(self, records: HostArray, labels: HostArray, left: HostArray) -> None:
+    def __init__(
+        self, records: HostArray, labels: HostArray, left: HostArray, margin: float
+    ) -> None:
         self.boxes = self._in_runs(_along_curve(records, labels, np.flatnonzero(left)))
-        low, high = _bounds(records, labels, self.boxes.ravel()).reshape(2, 3, -1, _BRANCHES)
+        cores = _cores(records, labels, self.boxes.ravel(), margin)
+        low, high = cores.reshape(2, 3, -1, _BRANCHES)
         self.levels: list[tuple[HostArray, HostArray]] = [(low, high)]  # (axes, nodes, branches)
         while low.shape[1] > 1:
             low, high = self._in_runs(low.min(axis=2)), self._in_runs(high.max(axis=2))
@@ -216,14 +220,8 @@ def suppress(
         best = start + np.flatnonzero(left[start : start + 16 * _ROUND])[:_ROUND]
         stop = int(best[-1]) + 1 if len(best) == _ROUND else start + 16 * _ROUND
         left[best] = False
-        low, high = bounds = _bounds(records, labels, best)
-        cores = bounds.copy()
-        if job.turn is None:
-            # To be dropped, a box must share more than the threshold's fraction of each side.
-            margins = (high[:2] - low[:2]) * (job.threshold * (1 - SLACK))
-            cores[0, :2] += margins
-            cores[1, :2] -= margins
-        i, j = _pairs(_meet(cores[0, ..., None], cores[1, ..., None], low, high))
+        low, high = cores = _cores(records, labels, best, job.margin)
+        i, j = _pairs(_meet(low[..., None], high[..., None], low, high))
         i, j = i[i < j], j[i < j]
         clash = too_close(best[i], best[j])
         is_kept = _settled(len(best), i[clash], j[clash])
@@ -231,7 +229,7 @@ def suppress(
         stays[best] = True
         start, count = stop, count + int(np.count_nonzero(stays[start:stop]))
         if len(best) and count < len(kept) and left[start:].any():
-            tree = tree or _Tree(records, labels, left)
+            tree = tree or _Tree(records, labels, left, job.margin)
             for earlier, later in tree.near(cores[0], cores[1], left):
                 left[later[too_close(best[earlier], later)]] = False
     found = order[np.flatnonzero(stays)[: len(kept)]]

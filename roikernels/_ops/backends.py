@@ -26,6 +26,7 @@ def cpu_backend(name: str) -> Iterator[None]:
     """Force the back end for arrays on the CPU, in this thread or task.
 
     Without it `ROIKERNELS_CPU_BACKEND` decides, and without that Numba is used if it is installed.
+    With `NUMBA_DISABLE_JIT=1` NumPy stands in for Numba.
 
     Parameters
     ----------
@@ -123,7 +124,8 @@ def _load(name: str) -> Backend[Any]:
 
         if name == "numba":
             try:
-                import_module("numba")
+                if import_module("numba").config.DISABLE_JIT:  # Our kernels cannot be interpreted.
+                    name = "numpy"
             except ImportError as error:
                 raise ImportError(
                     f"the Numba back end cannot be loaded ({error}): install it with "

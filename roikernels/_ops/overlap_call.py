@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._core.device import Array, DType
+from roikernels._core.device import Array
+from roikernels._core.geometry import BoxKind
 from roikernels._core.overlap import PairJob, SweepJob
-from roikernels._core.types import FLOAT32, FLOAT64, INT64, native_type
+from roikernels._core.types import INT64, is_feature_type
 from roikernels._geometry.boxes import ROTATED, UPRIGHT
 from roikernels._inputs import arrays, limits, options
 from roikernels._inputs import overlaps as inputs
@@ -32,13 +33,13 @@ def read_over(value: Any) -> str:
     return options.choice(value, "over", ("union", "first"))
 
 
-def _start(value: Any, clockwise: bool | None) -> tuple[Call, Array, int | None, DType]:
-    """Read the first boxes, and return the call, the boxes, their `turn` and their real type."""
-    boxes = inputs.read_boxes(value, "boxes", UPRIGHT if clockwise is None else ROTATED)
-    boxes = arrays.read_data(boxes, "boxes")
-    turn = None if clockwise is None else 1 if clockwise else -1
-    real = FLOAT64 if native_type(boxes.dtype) == FLOAT64 else FLOAT32
-    return Call(boxes, 1, False), boxes, turn, real
+def _start(value: Any, clockwise: bool | None) -> tuple[Call, Array, BoxKind, int | None]:
+    """Read the first boxes, and return the call, the boxes, their kind and their `turn`."""
+    kind = UPRIGHT if clockwise is None else ROTATED
+    boxes = inputs.read_boxes(value, "boxes", kind)
+    if is_feature_type(boxes.dtype):
+        boxes = arrays.read_data(boxes, "boxes")
+    return Call(boxes, 1, False), boxes, kind, None if clockwise is None else 1 if clockwise else -1
 
 
 def measure(
@@ -52,19 +53,19 @@ def measure(
 ) -> Any:
     """Check the arguments of `box_iou` or `box_iou_rotated`, and return the overlaps."""
     paired, over = options.flag(paired, "paired"), read_over(over)
-    call, boxes, turn, real = _start(boxes, clockwise)
-    others = inputs.read_boxes(others, "others", UPRIGHT if turn is None else ROTATED)
-    shape = boxes.shape[0], others.shape[0]
+    call, boxes, kind, turn = _start(boxes, clockwise)
+    others = inputs.read_boxes(others, "others", kind)
+    shape, real = (boxes.shape[0], others.shape[0]), inputs.real_type(boxes, others)
     if paired and shape[0] != shape[1]:
         raise ValueError(
             f"others must have as many rows as boxes to be paired, {shape[0]}, got {shape[1]}"
         )
-    first, bad_rows = inputs.placed_boxes(boxes, "boxes", real, call.runtime, lenient)
-    second, bad_columns = inputs.placed_boxes(others, "others", real, call.runtime, lenient)
     if out is None:
         result, target = call.allocate(shape[: 2 - paired], real)
     else:
         result, target = call.output(shape[: 2 - paired], real, out, (boxes, others))
+    first, bad_rows = inputs.placed_boxes(boxes, "boxes", kind, real, call.runtime, lenient)
+    second, bad_columns = inputs.placed_boxes(others, "others", kind, real, call.runtime, lenient)
     if 0 not in shape:
         job = PairJob(turn, real, paired, over == "first")
         call.backend.overlap().overlaps(job, first, second, target)
@@ -88,12 +89,12 @@ def suppress(
 ) -> Any:
     """Check the arguments of `nms` or `nms_rotated`, and return the kept indices."""
     threshold, size = read_threshold(iou_threshold), read_size(size)
-    call, boxes, turn, real = _start(boxes, clockwise)
-    runtime, count = call.runtime, boxes.shape[0]
+    call, boxes, kind, turn = _start(boxes, clockwise)
+    runtime, count, real = call.runtime, boxes.shape[0], inputs.real_type(boxes)
     scores = inputs.read_column(scores, "scores", count)
     if groups is not None:
         groups = inputs.placed_groups(inputs.read_column(groups, "groups", count), runtime, lenient)
-    boxes, _ = inputs.placed_boxes(boxes, "boxes", real, runtime, lenient)
+    boxes, _ = inputs.placed_boxes(boxes, "boxes", kind, real, runtime, lenient)
     scores = inputs.placed_scores(scores, runtime, lenient)
     kept = call.backend.empty((count if size is None else size,), INT64, (INT64.itemsize,))
     if kept.shape[0]:

@@ -45,8 +45,8 @@ def box_iou(
 ) -> Any:
     """Divide the area that two upright boxes share by that of their union.
 
-    A box without positive sides overlaps nothing. A non-finite box raises in host memory, and has
-    NaN overlaps on a GPU. There is no backward.
+    A box without positive sides overlaps nothing. In host memory a reversed box warns and a
+    non-finite one raises. On a GPU that has NaN overlaps. There is no backward.
 
     Parameters
     ----------
@@ -64,7 +64,7 @@ def box_iou(
     Returns
     -------
     array
-        (K, K2), or (K,) if `paired`, from 0 to 1. It is float64 if `boxes` is, else float32.
+        (K, K2), or (K,) if `paired`, from 0 to 1. It is float64 if either set is, else float32.
 
     Examples
     --------

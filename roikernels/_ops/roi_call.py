@@ -17,6 +17,7 @@ from roikernels._core.types import (
     sum_type,
 )
 from roikernels._inputs import arrays, options
+from roikernels._inputs.box_checks import BoxWarning
 from roikernels._inputs.box_forms import BoxArguments, gradient_in_form, read_form
 from roikernels._inputs.boxes import read_boxes
 from roikernels._inputs.features import (
@@ -28,6 +29,7 @@ from roikernels._inputs.features import (
     read_features,
     read_features_or_shape,
     values_of,
+    warn_if_picture,
 )
 from roikernels._ops.call import Call, check_result_size
 from roikernels._ops.record import Operator
@@ -65,6 +67,8 @@ class RoiCall(Call):
             anchor = grad if isinstance(first, FeatureSpec) else first
         else:
             first = anchor = read_features(given, name, channel_axis, MAP_RANKS)
+            if not regions.quiet and warn_if_picture(first, channel_axis, BoxWarning):
+                regions = regions._replace(quiet=True)  # The boxes are not at fault.
         Call.__init__(self, anchor, channel_axis, order_of(first))
         self.operator, self.maps = operator, [first]
         shapes = self._read_pyramid(x, bool(grad_output)) if operator.pyramid else (first.shape,)

@@ -21,6 +21,7 @@ from roikernels._inputs.features import (
     read_features,
     read_features_or_shape,
     values_of,
+    warn_if_picture,
 )
 from roikernels._inputs.windows import Adaptive, Sliding, bad_indices
 from roikernels._ops.call import Call
@@ -79,6 +80,7 @@ def pool(
     channel_axis = options.channel_axis(channel_axis)
     source = read_features(x, "x", channel_axis, WINDOW_RANKS)
     call = WindowCall(operator, given, source, channel_axis, source)
+    warn_if_picture(source, channel_axis, UserWarning)
     indices = indices_target = None
     if options.flag(return_indices, "return_indices"):
         indices, indices_target = call.allocate(call.shape, INT64)

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import os
+import re
 import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -188,6 +189,16 @@ def test_processes_that_start_together_share_a_cache_that_follows_edits(tmp_path
     edit("window/rows.py", "so_far + value", "so_far + value + value")
     mean, compiled = run("avg")
     assert (float(mean) > 7.5, compiled) == (True, "1")
+
+
+@pytest.mark.slow
+def test_the_guides_settings_bake_kernels_for_any_cpu_with_avx2(tmp_path):
+    (line,) = re.findall("ENV (.*)", (ROOT / "docs/guide/deploying.md").read_text())
+    settings = dict(pair.split("=") for pair in line.split()) | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    another_host = "import llvmlite.binding as b; b.get_host_cpu_name = lambda: 'skylake'"
+    for start, compiled in ("", "1"), (another_host, "0"):
+        printed = run_python("-c", start + GLOBAL_POOL, ROOT, "max", seconds=200, **settings)
+        assert printed.split() == ["15.0", compiled]
 
 
 TRAINING = """

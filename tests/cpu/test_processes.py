@@ -1,6 +1,7 @@
 """The Numba back end survives forks, Ctrl-C and the interpreter's exit."""
 
 import threading
+import time
 
 import pytest
 
@@ -87,6 +88,39 @@ def test_ctrl_c_during_the_first_import(module):
     assert run(START + INTERRUPT.format(module=module)) == ["interrupted", "3.0", "True"]
 
 
+LONG_CALL = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+rng = np.random.default_rng(0)
+# These cross one another, but no two overlap enough to be dropped.
+boxes = rng.uniform([0, 0, 900, 1, 0], [2, 2, 1000, 2, 3], (300_000, 5)).astype(np.float32)
+call = lambda boxes: {call}
+call(boxes[:20])
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+start = time.process_time()
+try:
+    call(boxes)
+except KeyboardInterrupt:
+    print(time.process_time() - start < 5)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rk.nms_rotated(boxes, boxes[:, 0], 1, groups=boxes[:, 4] > 1.5)",
+        "rk.roi_align_rotated(x[:1], boxes[:9000] / 30, 1, sampling_ratio=200)",
+    ],
+)
+def test_ctrl_c_stops_a_long_call(call):
+    assert run(START + LONG_CALL.format(call=call)) == ["True"]
+
+
+@pytest.mark.slow
+def test_numpy_stands_in_when_numba_may_not_compile():
+    assert run(START + "pool()", NUMBA_DISABLE_JIT="1") == ["3.0"]
+
+
 LATE = """
 atexit.register(pool)
 threading.Thread(target=lambda: (threading.main_thread().join(), pool())).start()
@@ -104,6 +138,21 @@ def test_importing_the_package_at_exit():
     assert run(f"import atexit, threading; atexit.register(exec, {START + 'pool()'!r}, {{}})") == [
         "3.0"
     ]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_interrupt_leaves_the_rest_of_a_long_call_undone(monkeypatch, count):
+    def work(first, stop):
+        done.append(stop - first)
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        time.sleep(0.005)
+
+    done = []
+    monkeypatch.setattr(threads, "chosen", count)
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_shared(work, 1000, 1e12)
+    assert sum(done) < 500
 
 
 def test_every_item_runs_once_when_no_thread_can_start(monkeypatch):

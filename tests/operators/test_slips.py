@@ -25,6 +25,72 @@ def test_channels_last_without_saying_so():
         roikernels.psroi_pool(np.zeros((1, 60, 80, 49), np.float32), BOX, 7)
 
 
+@pytest.mark.parametrize(
+    ("picture", "channel_axis", "fix"),
+    [
+        (PICTURE, 1, r"x\[None\] with channel_axis=-1"),
+        (PICTURE, -1, r"x\[None\] with channel_axis=-1"),
+        (PICTURE[None], 1, "pass channel_axis=-1"),
+        (BATCH[0], 1, r"pass x\[None\]$"),
+    ],
+)
+@pytest.mark.parametrize("pool", [roikernels.max_pool, roikernels.adaptive_avg_pool])
+def test_a_picture_whose_colours_or_rows_would_be_pooled_wrongly(pool, picture, channel_axis, fix):
+    with roikernels.cpu_backend("numpy"), pytest.warns(UserWarning, match=fix):
+        pool(picture, 2, channel_axis=channel_axis)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_picture_with_the_right_axes_gives_no_warning():
+    with roikernels.cpu_backend("numpy"):
+        assert roikernels.max_pool(PICTURE[None], 2, channel_axis=-1).shape == (1, 30, 40, 3)
+        assert roikernels.max_pool(BATCH, 2).shape == (2, 3, 30, 40)
+
+
+def test_channels_last_is_noticed_even_if_a_box_meets_the_colours():
+    with pytest.warns(BoxWarning, match="channel_axis=-1") as warnings:
+        roikernels.roi_align(PICTURE[None], [[0, 0, 80, 60]], 7)
+    assert len(warnings) == 1
+
+
+def callers(rotated):
+    """Return every function that takes such boxes, as a function of two boxes alone."""
+    suffix = "_rotated" * rotated
+    pool, iou, nms = (getattr(roikernels, n + suffix) for n in ("roi_align", "box_iou", "nms"))
+    good = [[20, 10, 50, 40, 0][: 4 + rotated]]
+    calls = [lambda b: pool(BATCH[:1], b, 7), lambda b: iou(b, good), lambda b: iou(good, b)]
+    crop = [lambda b: roikernels.crop(PICTURE, 7, boxes=b)] * (not rotated)
+    return [*calls, lambda b: nms(b, [2, 1], 0.5), *crop]
+
+
+@pytest.mark.parametrize(
+    ("rotated", "box", "cause"),
+    [(False, [40, 30, 10, 10], "x2 = x \\+ w"), (True, [40, 30, 10, 10, 45], "radians")],
+)
+def test_boxes_in_another_convention_warn(rotated, box, cause):
+    for call in callers(rotated):
+        with roikernels.cpu_backend("numpy"), pytest.warns(BoxWarning, match=cause) as warnings:
+            call([box, box])
+        assert [warning.filename for warning in warnings] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("rotated", "box", "cause"),
+    [
+        (False, [20.5, 10, 50, 40, 0.9], r"scores.*\[:, :4\]"),
+        (False, [20, 10, 50, 40, 0.9, 3], r"scores.*\[:, :4\]"),
+        (True, [20, 10, 50, 40, 0.1, 0.9], r"scores.*\[:, :5\]"),
+        (False, [[20, 10], [50, 40]], r"reshape\(-1, 4\)"),
+        *[(rotated, np.ones(shape), "corners") for rotated in (0, 1) for shape in [8, (4, 2)]],
+        *[(rotated, ((20, 10), (8, 4), 30.0), "OpenCV's nested") for rotated in (0, 1)],
+    ],
+)
+def test_boxes_in_another_format_are_refused_by_name(rotated, box, cause):
+    for call in callers(rotated):
+        with pytest.raises(ValueError, match=cause):
+            call(np.array([box, box]) if isinstance(box, list | np.ndarray) else [box, box])
+
+
 def test_boxes_in_image_pixels_without_a_scale():
     with pytest.warns(BoxWarning, match="spatial_scale"):
         roikernels.roi_align(BATCH[:1], [[320, 160, 800, 640]], 7)

@@ -1,5 +1,7 @@
 """The forms that arguments come in, and the refusal of bad ones."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -46,11 +48,32 @@ def test_any_form_gives_the_same(backend, kind, form):
 def test_lists_and_the_type_of_the_geometry():
     boxes = [[0, 0, 3, 1], [0, 0, 1, 1]]
     with rk.cpu_backend("numpy"):
-        assert_same(rk.box_iou(boxes[:1], np.float64(boxes)), np.float32([[1, 1 / 3]]))
+        assert_same(rk.box_iou(boxes[:1], np.float64(boxes)), np.float64([[1, 1 / 3]]))
+        assert_same(rk.box_iou(boxes[:1], np.float32(boxes)), np.float32([[1, 1 / 3]]))
         assert_same(rk.box_iou(np.float64(boxes[:1]), boxes), np.float64([[1, 1 / 3]]))
         assert_same(rk.box_iou(np.array(boxes[:1], ">f8"), boxes), np.float64([[1, 1 / 3]]))
         assert rk.nms(boxes, (1, 2), np.float32(0.25), size=np.int8(2)).tolist() == [1, -1]
         assert rk.nms([], [], 0).shape == (0,)
+
+
+@both_kinds
+def test_either_set_in_float64_keeps_map_coordinates_exact(backend, kind):
+    whole = kind.of([[500_002, 5_000_002, 4, 4, 0]], "int64")
+    moved = kind.of([[500_002.3, 5_000_002.3, 4, 4, 0]], "float64")
+    for pair in (whole, moved), (moved, whole):
+        got = backend.call(kind.iou, pair[0], backend.place_boxes(pair[1]))
+        np.testing.assert_allclose(got, np.float64([[3.7**2 / (32 - 3.7**2)]]), 1e-8, strict=True)
+
+
+@both_kinds
+def test_a_huge_table_is_refused_before_its_boxes_are_copied(kind):
+    boxes = np.broadcast_to(kind.crowd(1, "int16"), (2**24, kind.numbers))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="GiB"):
+        kind.iou(boxes, boxes)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24
 
 
 BOXES, SCORES = UPRIGHT.crowd(3), scores_of(3)
@@ -66,6 +89,7 @@ def spoilt(array, value):
     ("changes", "error", "message"),
     [
         ({"boxes": BOXES[0]}, ValueError, r"boxes must have shape \(K, 4\).*boxes\[None\]"),
+        ({"boxes": np.ones((3, 8))}, ValueError, "look like four corners"),
         ({"boxes": np.ones((3, 5))}, ValueError, r"got \(3, 5\). Leave out any column"),
         ({"boxes": BOXES[None]}, ValueError, r"got \(1, 3, 4\)"),
         ({"boxes": None}, TypeError, "boxes must be an array or a list, got None"),
@@ -95,7 +119,7 @@ def test_nms_refuses(changes, error, message):
     ("changes", "error", "message"),
     [
         ({"others": np.ones((2, 5))}, ValueError, r"others must have shape \(K, 4\)"),
-        ({"others": spoilt(BOXES, 1e39)}, ValueError, "others row 1 must be finite in float32"),
+        ({"others": spoilt(BOXES, np.inf)}, ValueError, "others row 1 must be finite in float64"),
         ({"others": BOXES[:2], "paired": True}, ValueError, "as many rows as boxes.*3, got 2"),
         ({"paired": "yes"}, TypeError, "paired must be True or False"),
         ({"over": "iof"}, ValueError, "over must be 'union' or 'first', got 'iof'"),

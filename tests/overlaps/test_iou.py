@@ -81,6 +81,7 @@ def test_boxes_that_are_apart_give_exactly_zero(backend, kind):
 
 @both_kinds
 @pytest.mark.parametrize("over", ["union", "first"])
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
 def test_a_box_without_positive_sides_overlaps_nothing(backend, kind, over):
     sides = [(4, 4), (0, 4), (4, 0), (0, 0), (-2, 3), (3, -2), (-3, -3)]
     boxes, want = kind.of([[1, 1, w, h, 0.3] for w, h in sides]), np.zeros((7, 7))
@@ -92,6 +93,7 @@ def test_a_box_without_positive_sides_overlaps_nothing(backend, kind, over):
 
 @both_kinds
 @pytest.mark.parametrize("over", ["union", "first"])
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
 def test_any_finite_boxes_give_a_share(backend, kind, over):
     values = [0, 1e-44, 1e-25, 1, 3, 1e19, 1e25, 3e38]
     boxes = np.random.default_rng(0).choice(values + [-v for v in values], (200, kind.numbers))

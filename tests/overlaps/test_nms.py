@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import roikernels as rk
+from roikernels._numba import threads
 from roikernels._numpy import overlap as numpy_engine
 from tests.overlaps.boxes import UPRIGHT, assert_same, both_kinds, on_numpy, scores_of
 
@@ -47,6 +48,31 @@ def test_many_boxes_follow_the_overlaps_to_the_bit(backend, kind, objects, thres
 
 
 @both_kinds
+@pytest.mark.parametrize("threshold", [0.02, 0.2, 0.5, 0.7])
+def test_no_bound_hides_a_pair_of_thin_or_unequal_boxes(backend, kind, threshold):
+    rng = np.random.default_rng(0)
+    rows = rng.uniform([0, 0, 40, 1, 0.5], [30, 30, 300, 8, 0.6], (700, 5))
+    rows[::2, 2:] = rows[::2, [3, 2, 4]] + [0, 0, np.pi / 2]
+    boxes, scores = kind.of(rows), scores_of(700)
+    want = greedy(backend.call(kind.iou, boxes, boxes), scores, threshold, np.zeros(700))
+    assert 1 < len(want) < 690
+    assert_same(backend.call(kind.nms, boxes, scores, threshold), want)
+
+
+@pytest.mark.slow
+@both_kinds
+@pytest.mark.parametrize("size", [None, 700])
+def test_threads_that_share_the_groups_keep_the_same_boxes(kind, size, monkeypatch):
+    boxes, scores = kind.crowd(12_000), scores_of(12_000, levels=900)
+    groups = np.minimum(np.random.default_rng(0).geometric(0.3, 12_000), 9)
+    want = on_numpy(kind.nms, boxes, scores, 0.4, groups=groups, size=size)
+    for count in 1, 2, 5:
+        monkeypatch.setattr(threads, "chosen", count)
+        with rk.cpu_backend("numba"):
+            assert_same(kind.nms(boxes, scores, 0.4, groups=groups, size=size), want)
+
+
+@both_kinds
 def test_a_chain_in_which_each_box_decides_the_next(backend, kind):
     boxes = kind.of([[n, 0, 4, 4, 0] for n in range(300)])
     assert_same(backend.call(kind.nms, boxes, -np.arange(300), 0.5), np.arange(0, 300, 2))
@@ -60,6 +86,7 @@ def test_only_an_overlap_above_the_threshold_drops(backend, kind):
     assert backend.call(kind.nms, boxes, [3, 2, 1], 0).tolist() == [0, 2]
 
 
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
 @both_kinds
 def test_boxes_without_area_are_all_kept(backend, kind):
     boxes = kind.of([[1, 1, w, h, 0] for w, h in [(0, 0), (4, 4), (0, 4), (-4, -4), (4, -4)] * 8])
@@ -187,8 +214,8 @@ def test_a_far_box_leaves_the_others_apart_on_numbas_curve(kind):
     _, given = with_a_far_box(kind)
     with rk.cpu_backend("numba"), patch.object(engine, "sweep", wraps=engine.sweep) as sweep:
         assert_same(kind.nms(*given), on_numpy(kind.nms, *given))
-    keys, box_bits = sweep.call_args.args[3:5]
-    assert len(np.unique(keys >> box_bits)) > 3900
+    keys = sweep.call_args.args[0].keys
+    assert len(np.unique(keys >> len(keys).bit_length())) > 3900
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 """out[k, j] = the overlap of boxes[k] and others[j], and suppression by it.
 
-A thread owns runs of LANES columns of `out`. The sweep, which is serial, is in `sweep.py`.
+A thread owns runs of LANES columns of `out`. In suppression it owns some of the groups.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,13 @@ from roikernels._numba.overlap.records import (
     run_at,
     write_record,
 )
-from roikernels._numba.overlap.sweep import STACK, sweep, write_keys
+from roikernels._numba.overlap.sweep import empty_tree, sweep, write_keys
 from roikernels._numba.simd.memory import flat, store
 from roikernels._numba.simd.vectors import Lanes, lanes_of, zeros
-from roikernels._numba.threads import run_shared
+from roikernels._numba.threads import run_shared, threads_for
+
+_WORK_PER_BOX = 200  # A sweep takes about as long over a box as a copy does over this many numbers.
+_MOST_TREES = 8  # Each takes four bytes for every box of the call.
 
 
 @kernel
@@ -86,25 +90,48 @@ def _evened(boxes: HostArray) -> HostArray:
     return spread
 
 
+def _sorted_keys(boxes: HostArray, turn: Any, labels: HostArray, label_bits: int) -> HostArray:
+    """Return the boxes' keys, which order them by label and then along a Z curve."""
+    rank_bits, keys = len(boxes).bit_length(), np.empty(len(boxes), np.int64)
+    curve = turn, labels, min(63 - label_bits - rank_bits, 32), rank_bits, keys
+    write_keys(flat(boxes), *curve)
+    keys.sort()
+    if len(boxes) > BUNCH and is_bunched(keys[::BUNCH] >> rank_bits):
+        write_keys(flat(_evened(boxes)), *curve)
+        keys.sort()
+    return keys
+
+
+def _split_by_group(keys: HostArray, labels: HostArray) -> list[HostArray]:
+    """Cut the sorted keys into a run of whole groups for each thread."""
+    count = min(threads_for(_WORK_PER_BOX * len(keys)), _MOST_TREES)
+    if count == 1:
+        return [keys]
+    ends = np.bincount(labels).cumsum()
+    cuts = {int(ends[np.abs(ends - len(keys) * n // count).argmin()]) for n in range(1, count + 1)}
+    return [keys[start:stop] for start, stop in pairwise(sorted({0, *cuts}))]
+
+
 def suppress(
     job: SweepJob, boxes: HostArray, scores: HostArray, groups: HostArray | None, kept: HostArray
 ) -> int:
-    count, turn = len(boxes), job.turn and float(job.turn)
-    if not count:
-        kept.fill(-1)
+    kept.fill(-1)
+    if not len(boxes):
         return 0
-    (labels, label_bits), box_bits = labels_of(groups, count), count.bit_length()
-    keys = np.arange(count)
-    if count > LANES:
-        curve = turn, labels, min(63 - label_bits - box_bits, 32), box_bits, keys
-        write_keys(flat(boxes), *curve)
-        keys.sort()
-        if count > BUNCH and is_bunched(keys[::BUNCH] >> box_bits):
-            write_keys(flat(_evened(boxes)), *curve)
-            keys.sort()
-    leaves = _runs(count)
-    first_leaf = (LANES ** (((leaves - 1).bit_length() + 3) // 4) - 1) // (LANES - 1)
-    reals = np.empty((first_leaf + 2 * leaves) * RUN, job.real)
-    integers = np.zeros(first_leaf + leaves + count + STACK, np.int64)
-    given = flat(boxes), turn, labels, keys, box_bits, by_falling_score(scores), job.threshold
-    return sweep(*given, first_leaf, reals, integers, kept, lanes_of(job.real, LANES))
+    order, turn = by_falling_score(scores), job.turn and float(job.turn)
+    labels, label_bits = labels_of(groups, len(boxes))
+    boxes, labels = boxes.take(order, 0), labels.take(order)  # A box's row is now its rank.
+    keys = _sorted_keys(boxes, turn, labels, label_bits)
+    trees = busy = [empty_tree(run, boxes, len(kept)) for run in _split_by_group(keys, labels)]
+    given = flat(boxes), turn, labels, job.threshold, job.margin, lanes_of(job.real, LANES)
+
+    def advance(first: int, stop: int) -> None:
+        for tree in busy[first:stop]:
+            sweep(tree, *given)
+
+    while busy:
+        run_shared(advance, len(busy), _WORK_PER_BOX * len(boxes))
+        busy = [tree for tree in busy if not tree.is_finished()]
+    ranks = np.sort(np.concatenate([tree.kept_ranks() for tree in trees]))[: len(kept)]
+    kept[: len(ranks)] = order.take(ranks)
+    return len(ranks)

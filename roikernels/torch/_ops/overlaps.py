@@ -23,19 +23,19 @@ from roikernels.torch._ops.calls import detached, require_tensor, to_tensor, wit
 _suppress = replayed(overlap_call.suppress)
 
 
-def _real(boxes: Tensor) -> torch.dtype:
-    return torch.float64 if boxes.dtype == torch.float64 else torch.float32
+def _real(boxes: Tensor, others: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (boxes.dtype, others.dtype) else torch.float32
 
 
 def _overlap_shape(boxes: Tensor, others: Tensor, paired: bool, *_: Any) -> Tensor:
     shape = (boxes.shape[0],) if paired else (boxes.shape[0], others.shape[0])
-    return boxes.new_empty(shape, dtype=_real(boxes))
+    return boxes.new_empty(shape, dtype=_real(boxes, others))
 
 
 def _composed_overlaps(
     boxes: Tensor, others: Tensor, paired: bool, over: str, clockwise: Any, *_: Any, for_onnx: bool
 ) -> Tensor:
-    pair = [t.to(boxes.device, _real(boxes)) for t in (boxes, others)]
+    pair = [t.to(boxes.device, _real(boxes, others)) for t in (boxes, others)]
     pair = [t if t.dim() == 2 else t.reshape(0, 4 if clockwise is None else 5) for t in pair]
     return composed.overlaps(pair[0], pair[1], paired, over == "first", clockwise)
 
