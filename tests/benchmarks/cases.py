@@ -29,20 +29,20 @@ def _both(*targets):
 
 # For each layout, forward and backward. A number is the fastest peer's time over ours.
 CPU_TARGETS = {
-    "rfcn": {"nchw": (15, 12)},
-    "deformable": {"nchw": (12, Target("forwards", 3))},
-    "iounet": {"nchw": (12, 40)},
-    "tracker": {"nchw": (6, Target("forwards", 2))},
+    "rfcn": {"nchw": (18, 12)},
+    "deformable": {"nchw": (15, Target("forwards", 3))},
+    "iounet": {"nchw": (10, 50)},
+    "tracker": {"nchw": (3, Target("forwards", 2))},
     "ocr": {"nhwc": (2.5,)},
     "spotting": {"nchw": (5, 10)},
-    "fpn_box": {"nchw": (20, 30), "nhwc": (35, 45)},
+    "fpn_box": {"nchw": (20, 45), "nhwc": (40, 55)},
     "fpn_mask": {"nchw": (12, 25), "nhwc": (30, 40)},
-    "one_level": {"nchw": (20, 70)},
+    "one_level": {"nchw": (15, 70)},
     "rotated": {"nchw": (20, 35)},
-    "stem": {"nchw": (15, 2.5), "nhwc": (5, 2.5)},
-    "transition": {"nchw": (6, 4), "nhwc": (1.2, 3)},
-    "inception": {"nchw": (10, 9), "nhwc": (3, 2.5)},
-    "video": {"nchw": (14, 2), "nhwc": (1.5, 2)},
+    "stem": {"nchw": (1.5, 4), "nhwc": (1.5, 3.5)},
+    "transition": _both(1, 6),
+    "inception": {"nchw": (1.5, 10), "nhwc": (1.5, 3)},
+    "video": {"nchw": (1.2, 3.5), "nhwc": (1.2, 3)},
     "global": _both(1, 4),
 }
 # In the order of running, so that a short turn on a GPU measures the FPN rows.

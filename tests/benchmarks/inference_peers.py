@@ -1,17 +1,16 @@
 """OpenCV, ONNX Runtime and OpenVINO as peers, forward and on the CPU only.
 
-Each function takes `Data`, builds its model, and returns the call.
+Each function takes `Data` and returns the call, or fills the ONNX graph that both runtimes run.
 """
-
-import os
-import sys
-from functools import partial
 
 import numpy as np
 import pytest
 
 import roikernels as rk
 from tests.benchmarks.homographies import output_corners
+from tests.benchmarks.runtimes import import_openvino, openvino_call
+
+_WINDOW_OPTIONS = "kernel_size", "stride", "padding"
 
 
 def opencv(data):
@@ -30,60 +29,56 @@ def opencv(data):
     return forward
 
 
-def _onnx_inputs(data):
-    boxes = data.boxes
-    return {"x": data.x, "boxes": boxes[:, 1:].copy(), "images": boxes[:, 0].astype(np.int64)}
+def window(graph, data):
+    """The result has the memory order of `x`, as ours does."""
+    x, rank = graph.input(data.x), data.x.ndim - 2
+    kind = "MaxPool" if "max" in data.operator else "AveragePool"
+    if "adaptive" in data.operator:
+        pooled = graph.add(f"Global{kind}", x)
+    else:
+        kernel, stride, padding = ([data.options.get(n, 0)] * rank for n in _WINDOW_OPTIONS)
+        pooled = graph.add(kind, x, kernel_shape=kernel, strides=stride, pads=2 * padding)
+    if x in graph.inputs:
+        return np.asarray
+    graph.add("Transpose", pooled, perm=[0, *range(2, rank + 2), 1])
+    return lambda result: np.moveaxis(result, -1, 1)
 
 
-def onnxruntime_roi_align(data):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as it loads
-    runtime, helper = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx.helper")
-    inputs, size = _onnx_inputs(data), data.options["output_size"]
-
-    def described(name, array):
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return helper.make_tensor_value_info(name, kind, array.shape)
-
-    options = {"output_height": size, "output_width": size, "sampling_ratio": 0}
-    node = helper.make_node(
-        "RoiAlign", list(inputs), ["y"], spatial_scale=data.options["spatial_scale"], **options
+def _roi_align(graph, x, boxes, scale, options):
+    is_aligned = options.get("aligned", True)
+    return graph.add(
+        "RoiAlign",
+        *map(graph.input, (x, boxes[:, 1:].copy(), boxes[:, 0].astype(np.int64))),
+        output_height=options["output_size"],
+        output_width=options["output_size"],
+        sampling_ratio=options.get("sampling_ratio", 0),
+        spatial_scale=float(scale),
+        coordinate_transformation_mode="half_pixel" if is_aligned else "output_half_pixel",
     )
-    sources = [described(*item) for item in inputs.items()]
-    graph = helper.make_graph([node], "roi_align", sources, [described("y", data.grad)])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 16)])
-    settings = runtime.SessionOptions()
-    settings.intra_op_num_threads = rk.get_num_threads()
-    session = runtime.InferenceSession(
-        model.SerializeToString(), settings, ["CPUExecutionProvider"]
-    )
-    return partial(session.run, None, inputs)
+
+
+def roi_align(graph, data):
+    _roi_align(graph, data.x, data.boxes, data.options.get("spatial_scale", 1), data.options)
+    return np.asarray
+
+
+def multiscale_roi_align(graph, data):
+    """This is the export of torchvision's MultiScaleRoIAlign, but with the levels found untimed."""
+    sides = np.sqrt((data.boxes[:, 3:] - data.boxes[:, 1:3]).prod(axis=1))
+    levels = np.floor(np.log2(sides / 224) + 2 + 1e-6).clip(0, len(data.x) - 1)
+    parts = [
+        _roi_align(graph, x, data.boxes[levels == level], scale, data.options)
+        for level, (x, scale) in enumerate(zip(data.x, data.options["spatial_scales"], strict=True))
+    ]
+    rows = graph.input(levels.argsort(kind="stable").argsort())
+    graph.add("Gather", graph.add("Concat", *parts, axis=0), rows)
+    return np.asarray
 
 
 def _openvino(inputs, build):
-    # Importing its model converter sends telemetry, and the runtime loads without it.
-    sys.modules["openvino.tools.ovc"] = None
-    openvino = pytest.importorskip("openvino")
+    openvino = import_openvino()
     parameters = [openvino.opset9.parameter(a.shape, a.dtype.type) for a in inputs]
-    model = openvino.Model([build(openvino.opset9, *parameters)], parameters)
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": rk.get_num_threads(),
-        "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,  # it could leave this thread on one core
-    }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
-
-
-def openvino_roi_align(data):
-    size, scale = data.options["output_size"], data.options["spatial_scale"]
-    return _openvino(
-        list(_onnx_inputs(data).values()),
-        lambda ops, *inputs: ops.roi_align(
-            *inputs, size, size, 0, scale, "avg", aligned_mode="half_pixel_for_nn"
-        ),
-    )
+    return openvino_call(openvino.Model([build(openvino.opset9, *parameters)], parameters), inputs)
 
 
 def openvino_psroi_pool(data):

@@ -1,4 +1,4 @@
-"""Seeded calls of many shapes, types and views, each beside the peer that is fastest at its kind.
+"""Seeded calls of many shapes, types and views, each beside the peers that can run it.
 
 A family draws one call. Its features are arrays with the axes (N, C, *spatial) and any strides.
 """
@@ -15,11 +15,12 @@ import torchvision
 from torch.nn import functional
 
 import roikernels as rk
+from tests.benchmarks import inference_peers, runtimes, torch_peers
 from tests.benchmarks.boxes import Boxes
 from tests.benchmarks.homographies import output_corners, rotated_matrices
 from tests.benchmarks.odd_rows import batch_of, between, pick
 from tests.benchmarks.rows import attention, crops, overlaps
-from tests.benchmarks.workloads import LAYOUTS, noise
+from tests.benchmarks.workloads import LAYOUTS, Data, noise
 
 VIEWS = {
     "": lambda x: x,
@@ -27,14 +28,14 @@ VIEWS = {
     "transposed": lambda x: x.swapaxes(-1, -2),
     "channels reversed": lambda x: x[:, ::-1],
 }
+_WORTH_COMPILING = 1e6  # Smaller inputs take less time than the checks of `torch.compile`.
 _PHOTOS = [(480, 640), (720, 1280), (1080, 1920), (2160, 3840)]
 
 
 class Contest(NamedTuple):
     title: str
     ours: Callable
-    peer: str
-    theirs: Callable
+    peers: dict
     tolerance: float = 2e-3  # of the largest value
     compared: tuple = (...,)
 
@@ -46,20 +47,33 @@ def features(shape, dtype, layout, view=""):
     return x, " ".join(filter(None, [str(x.shape), dtype, layout.upper(), view]))
 
 
+def _is_dense(x):
+    return x.flags.c_contiguous or np.moveaxis(x, 1, -1).flags.c_contiguous
+
+
+def _in_runtimes(build, data):
+    return {peer.name: peer.call(data, "forward") for peer in runtimes.peers(build)}
+
+
 def window_contest(name, x, described, backward=False, **options):
     peer = getattr(functional, f"{name}{x.ndim - 2}d")
     extra = {"count_include_pad": False} if name == "avg_pool" else {}
     tensor, title = torch.from_numpy(x), f"{name} {list(options.values())} of {described}"
     if not backward:
-        theirs = partial(peer, tensor, **options, **extra)
-        return Contest(title, partial(getattr(rk, name), x, **options), "pytorch", theirs)
+        data = Data(name, x, None, options)
+        peers = {"pytorch": partial(peer, tensor, **options, **extra)}
+        if x.dtype == np.float32 and _is_dense(x) and options.get("output_size", 1) == 1:
+            peers |= _in_runtimes(inference_peers.window, data)
+            if x.size > _WORTH_COMPILING and options.get("kernel_size", 1) < 10:
+                peers["inductor"] = torch_peers.inductor(data.map(torch.from_numpy))
+        return Contest(title, data.call("forward"), peers)
     output = peer(tensor.requires_grad_(), **options, **extra)
     grad = torch.ones_like(output)
     if "max" in name:
         options["indices"] = getattr(rk, name)(x, **options, return_indices=True)[1]
     ours = partial(getattr(rk, f"{name}_backward"), grad.numpy(), x, **options)
     theirs = partial(torch.autograd.grad, output, tensor, grad, retain_graph=True)
-    return Contest(f"backward of {title}", ours, "pytorch", lambda: theirs()[0])
+    return Contest(f"backward of {title}", ours, {"pytorch": theirs})
 
 
 def _sliding(rng, shape, dtype="float32", view="", backward=False):
@@ -130,8 +144,7 @@ def picture_filters(rng):
     return Contest(
         f"{name} {kernel} at every pixel of {described}",
         partial(getattr(rk, name), x, **options),
-        "opencv",
-        lambda: peer().reshape(1, *x.shape[2:], channels).transpose(0, 3, 1, 2),
+        {"opencv": lambda: peer().reshape(1, *x.shape[2:], channels).transpose(0, 3, 1, 2)},
     )
 
 
@@ -156,11 +169,12 @@ def _box_contest(rng, shape, count, names, backward=False):
     peer, tensor = getattr(torchvision.ops, name.replace("ps", "ps_")), torch.from_numpy(x)
     peer = partial(peer, tensor, torch.from_numpy(boxes), size, **theirs)
     if not backward:
-        ours = partial(getattr(rk, name), x, boxes, size, **options)
-        return Contest(title, ours, "torchvision", peer)
+        data = Data(name, x, None, {"output_size": size, **options}, boxes=boxes)
+        others = _in_runtimes(inference_peers.roi_align, data) if name == "roi_align" else {}
+        return Contest(title, data.call("forward"), {"torchvision": peer, **others})
     tensor.requires_grad_()
     output = peer()
-    grad = torch.from_numpy(noise(tuple(output.shape), "float32"))
+    grad = torch.from_numpy(noise(tuple(output.shape), "float32", seed=1))
     ours = partial(getattr(rk, f"{name}_backward"), grad.numpy(), x, boxes, size, **options)
 
     def torchvision_backward():
@@ -168,7 +182,7 @@ def _box_contest(rng, shape, count, names, backward=False):
         recorded = peer() if name == "roi_pool" else output
         return torch.autograd.grad(recorded, tensor, grad, retain_graph=True)[0]
 
-    return Contest(f"backward of {title}", ours, "torchvision", torchvision_backward)
+    return Contest(f"backward of {title}", ours, {"torchvision": torchvision_backward})
 
 
 _UPRIGHT = "roi_align", "roi_align", "roi_pool", "psroi_pool", "psroi_align"
@@ -246,8 +260,7 @@ def photo_crops(rng):
     return Contest(
         f"{len(boxes)} {kind} crops to {size} of {described}",
         partial(function, x, boxes, size, **options),
-        "opencv",
-        opencv,
+        {"opencv": opencv},
         tolerance=1 / 32 + 1 / 255,  # as in peers.py
         compared=(..., inner, inner),
     )

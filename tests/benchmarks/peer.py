@@ -14,6 +14,7 @@ class Peer(NamedTuple):
     # For a peer that computes a related operator: turns the data into a call that it does match.
     matching: Callable | None = None
     tolerance: float = 0
+    compiles: bool = False  # That takes so long that a run which times nothing leaves it out.
 
     @property
     def uses_torch(self):

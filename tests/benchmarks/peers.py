@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from tests.benchmarks import inference_peers
+from tests.benchmarks import inference_peers, runtimes
 from tests.benchmarks.cases import arrays_of
 from tests.benchmarks.peer import Peer
 from tests.benchmarks.rows import ARRAY_ROWS
@@ -31,25 +31,34 @@ def _on_cpu(name, build, **options):
     return Peer(name, build, ("cpu",), **options)
 
 
-_PYTORCH = [Peer("pytorch", "pytorch")]
+_WINDOW = [
+    Peer("pytorch", "pytorch"),
+    _on_cpu("inductor", "inductor", compiles=True),
+    *runtimes.peers(inference_peers.window),
+]
 _PEERS = {
     "psroi_pool": [
         Peer("torchvision", "ps_roi_pool", matching=_in_torchvision_convention),
         _on_cpu("openvino", inference_peers.openvino_psroi_pool),
     ],
     "deformable_psroi_pool": [_on_cpu("openvino", inference_peers.openvino_deformable)],
-    "prroi_pool": [Peer("torchvision", "roi_align", matching=_as_roi_align)],
+    "prroi_pool": [
+        Peer("torchvision", "roi_align", matching=_as_roi_align),
+        *runtimes.peers(inference_peers.roi_align, matching=_as_roi_align),
+    ],
     "roi_perspective_transform": [Peer("grid_sample", "perspective_grid_sample")],
-    "multiscale_roi_align": [Peer("torchvision", "multiscale_roi_align")],
+    "multiscale_roi_align": [
+        Peer("torchvision", "multiscale_roi_align"),
+        *runtimes.peers(inference_peers.multiscale_roi_align),
+    ],
     "roi_align": [
         Peer("torchvision", "roi_align"),
-        _on_cpu("onnxruntime", inference_peers.onnxruntime_roi_align),
-        _on_cpu("openvino", inference_peers.openvino_roi_align),
+        *runtimes.peers(inference_peers.roi_align),
     ],
     "roi_align_rotated": [Peer("grid_sample", "rotated_grid_sample")],
-    "max_pool": _PYTORCH,
-    "avg_pool": _PYTORCH,
-    "adaptive_avg_pool": _PYTORCH,
+    "max_pool": _WINDOW,
+    "avg_pool": _WINDOW,
+    "adaptive_avg_pool": _WINDOW,
 }
 # It rounds its results to uint8, and before version 5 its positions to 1/32 of a pixel.
 _OPENCV = _on_cpu("opencv", inference_peers.opencv, tolerance=1 / 32 + 1 / 255)

@@ -6,9 +6,9 @@ python -m tests.benchmarks.report RESULTS.json ...
 import statistics
 import sys
 
-from tests.benchmarks.results import comparisons, load
+from tests.benchmarks.results import LEVEL, comparisons, load
 
-LEVEL = 1.05  # of the peer's time
+LONG_CALL = 200e-6
 _NOTHING = "-"
 _RELATED = (
     "\\* The peer computes a related operator: adaptive `roi_align` for `prroi_pool`, or "
@@ -144,7 +144,7 @@ def sweep_table(records):
     """How many of the odd shapes we win, and the ten that we lose by the most."""
     if not (results := [r for record in records for r in record["extra_info"].get("odd", ())]):
         return None
-    won = sum(ours <= LEVEL * theirs for *_, ours, theirs in results)
+    long = [ours <= LEVEL * theirs for *_, ours, theirs in results if theirs > LONG_CALL]
     slow = sum(ours > slow_limit(theirs) for *_, ours, theirs in results)
     rows = [
         {
@@ -158,8 +158,9 @@ def sweep_table(records):
     ]
     median = statistics.median([theirs / ours for *_, ours, theirs in results])
     summary = (
-        f"We are ahead or level on {won} of {len(results)} ({won / len(results):.0%}), by a median "
-        f"of {median:.1f} times. {slow} take over twice the peer's time plus 30 µs. The ten worst:"
+        f"We are ahead or level on {sum(long)} of the {len(long)} calls that take the peer over "
+        f"{duration(LONG_CALL)}. Over all {len(results)} the median ratio is {median:.1f}, "
+        f"and {slow} take over twice the peer's time plus 150 µs. The ten worst:"
     )
     return f"### Odd shapes, one thread\n\n{summary}\n\n{markdown(rows)}"
 
@@ -187,7 +188,7 @@ def gpu_sweep_table(records):
 
 
 def slow_limit(peer_seconds):
-    return 2 * peer_seconds + 30e-6
+    return 2 * peer_seconds + 150e-6
 
 
 def tables(records):

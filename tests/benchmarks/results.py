@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tests.benchmarks.cases import CPU_TARGETS, ENOUGH_BANDWIDTH, GPU_TARGETS, Case, Target
 
 OURS = ("numba", "numpy", "ours")
+LEVEL = 1.05  # Up to this share of the peer's time counts as level with it.
 
 
 def save(records, path):
@@ -58,7 +59,7 @@ class Comparison(NamedTuple):
             return self.forwards and self.forwards <= value
         if kind == "bandwidth":
             return self.ratio and self.ratio >= 1 and self.share >= value
-        if self.info["table"] == "gpu" and self.share >= ENOUGH_BANDWIDTH:
+        if self.share >= ENOUGH_BANDWIDTH and (self.ratio or 1) * LEVEL >= 1:
             return True
         return self.ratio and self.ratio >= value
 

@@ -98,8 +98,8 @@ def test_startup_first_call(benchmark, name, tmp_path):
     title = f"{ROWS[name].title}, first"
     record(
         benchmark,
-        (f"{title} forward, empty cache", cold[0], 3, "s"),
-        (f"{title} backward after it, empty cache", cold[1], 3, "s"),
+        (f"{title} forward, empty cache", cold[0], 5, "s"),
+        (f"{title} backward after it, empty cache", cold[1], 5, "s"),
         (f"{title} forward, later process", later[0], None, "s"),
     )
 

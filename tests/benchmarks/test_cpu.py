@@ -67,11 +67,14 @@ def run_peer(benchmark, case, peer):
     benchmark.extra_info["related"] = bool(peer.matching)
 
 
-@pytest.mark.parametrize(
-    ("case", "contender"),
-    [(case, name) for case in CPU_CASES for name in ["numpy", "numba", *peers_of(case, "cpu")]],
-    ids=str,
-)
+def pytest_generate_tests(metafunc):
+    is_timed, pairs = not metafunc.config.option.benchmark_disable, []
+    for case in CPU_CASES:
+        peers = [name for name, p in peers_of(case, "cpu").items() if is_timed or not p.compiles]
+        pairs += [(case, name) for name in ["numpy", "numba", *peers]]
+    metafunc.parametrize(("case", "contender"), pairs, ids=str)
+
+
 def test_cpu(benchmark, case, contender):
     benchmark.group = f"cpu {case}"
     benchmark.extra_info.update(

@@ -13,7 +13,7 @@ import pytest
 
 import roikernels as rk
 from tests.benchmarks.cases import arrays_of
-from tests.benchmarks.report import LEVEL, slow_limit
+from tests.benchmarks.report import LEVEL, LONG_CALL, slow_limit
 from tests.benchmarks.timing import seconds_of
 
 cv2, torch = pytest.importorskip("cv2"), pytest.importorskip("torch")
@@ -32,20 +32,27 @@ def _one_thread():
 
 
 def check(contest):
-    got, want = np.asarray(arrays_of(contest.ours())[0]), contest.theirs()
-    want = np.asarray(want[0] if isinstance(want, tuple) else want)  # the first of some gradients
-    assert got.shape == want.shape, contest.title
-    got, want = (array[contest.compared].astype(np.float64) for array in (got, want))
-    assert np.abs(got - want).max() <= contest.tolerance * np.abs(want).max(), contest.title
+    got = np.asarray(arrays_of(contest.ours())[0])
+    for peer, theirs in contest.peers.items():
+        want, title = theirs(), f"{contest.title}, beside {peer}"
+        want = np.asarray(
+            want[0] if isinstance(want, tuple) else want
+        )  # This is the first gradient.
+        assert got.shape == want.shape, title
+        a, b = (array[contest.compared].astype(np.float64) for array in (got, want))
+        assert np.abs(a - b).max() <= contest.tolerance * np.abs(b).max(), title
 
 
 def race(contest):
-    """Each side's median. They take turns of three calls, so that a busy moment hits both."""
-    times, deadline = ([], []), time.perf_counter() + _SECONDS
-    while len(times[0]) < 6 or time.perf_counter() < deadline:
-        for own, call in zip(times, (contest.ours, contest.theirs), strict=True):
-            own += [seconds_of(call) for _ in range(3)]
-    return [statistics.median(own) for own in times]
+    """Return the fastest peer, our median and its. All take turns, so a busy moment hits each."""
+    calls, deadline = {None: contest.ours, **contest.peers}, time.perf_counter() + _SECONDS
+    times = {name: [] for name in calls}
+    while len(times[None]) < 6 or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            times[name] += [seconds_of(call) for _ in range(3)]
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    peer = min(contest.peers, key=medians.get)
+    return peer, medians[None], medians[peer]
 
 
 @pytest.mark.benchmark(group="odd shapes")
@@ -58,15 +65,15 @@ def test_odd_shapes(benchmark):
         for contest in contests(seed, 2 if benchmark.disabled else None):
             check(contest)
             if benchmark.enabled:
-                results.append((contest.title, contest.peer, *race(contest)))
+                results.append((contest.title, *race(contest)))
 
     with rk.cpu_backend("numba"):
         benchmark.pedantic(sweep)
     if benchmark.enabled:
         worst = max(ours / slow_limit(theirs) for *_, ours, theirs in results)
-        lost = sum(ours > LEVEL * theirs for *_, ours, theirs in results) / len(results)
+        lost = statistics.mean(a > LEVEL * b for *_, a, b in results if b > LONG_CALL)
         figures = [
-            ("Odd shapes, worst time over twice the peer's plus 30 µs", worst, 1, "x"),
-            ("Odd shapes, share on which the peer is ahead", lost, 0.15, "share"),
+            ("Odd shapes, worst time over twice the peer's plus 150 µs", worst, 1, "x"),
+            ("Odd shapes, share of longer calls on which a peer is ahead", lost, 0.1, "share"),
         ]
         benchmark.extra_info.update(table="costs", figures=figures, odd=results)

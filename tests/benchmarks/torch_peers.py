@@ -9,10 +9,14 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torchvision
 from torch.nn import functional
 
 from tests.benchmarks.homographies import quad_matrices, rotated_matrices
+
+# A backward that is timed again must not free what the forward saved.
+torch._functorch.config.donated_buffer = False
 
 
 def call_of(peer, data, direction):
@@ -27,6 +31,12 @@ def pytorch(data):
     name = f"{data.operator}{data.x.ndim - 2}d"
     exclusive = {"count_include_pad": False} if data.operator == "avg_pool" else {}
     return partial(getattr(functional, name), data.x, **data.options, **exclusive)
+
+
+def inductor(data):
+    torch.compiler.reset()  # Each case gets code for its own shapes.
+    eager = pytorch(data)
+    return partial(torch.compile(lambda x: eager.func(x, **eager.keywords), dynamic=False), data.x)
 
 
 def ps_roi_pool(data):

@@ -20,10 +20,14 @@ _PERIOD = 2**22 - 3  # a prime, so that no two planes are alike
 
 @cache
 def _period(dtype, seed):
+    """Seed 0 gives features as after an activation: half are zeros, of both signs."""
     rng = np.random.default_rng(seed)
     if dtype == "uint8":
         return rng.integers(256, size=_PERIOD, dtype=dtype)
-    return rng.standard_normal(_PERIOD, np.float32).astype(dtype)
+    values = rng.standard_normal(_PERIOD, np.float32)
+    if seed == 0:
+        values = np.where(values > 0, values, np.copysign(np.float32(0), values + 0.67))
+    return values.astype(dtype)
 
 
 def noise(shape, dtype, layout="nchw", seed=0):

@@ -1,6 +1,7 @@
 """Deformable attention in a DETR's encoder and decoder."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -11,7 +12,9 @@ WRT = ("value", "locations", "weights")
 ENCODER_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER_LEVELS = ((80, 80), (40, 40), (20, 20))
 _PILES = 4
-_GRID_SAMPLE = Peer("grid_sample", "rows.attention_peers.grid_sample")
+_PEERS = (Peer("grid_sample", "rows.attention_peers.grid_sample"),)
+if find_spec("torch_ms_deform_attn"):  # It builds from source, so no extra installs it.
+    _PEERS += (Peer("torch_ms_deform_attn", "rows.attention_peers.extension", ("cpu",)),)
 
 
 def _pixel_centres(shapes):
@@ -49,15 +52,15 @@ def draw(shapes, images, queries, spread, dtype, piled, small, heads=8, channels
 
 def row(title, *workload, **targets):
     drawn = partial(draw, *workload)
-    return ArrayRow(title, "deformable_attention", drawn, (_GRID_SAMPLE,), wrt=WRT, **targets)
+    return ArrayRow(title, "deformable_attention", drawn, _PEERS, wrt=WRT, **targets)
 
 
 ROWS = {
     # The GPU's targets are those against the flat baseline, the faster peer.
     "detr_encoder": row(
-        "DETR encoder", ENCODER_LEVELS, 1, 0, 2.5, cpu_targets=(20, 15), gpu_targets=(2.5, 2)
+        "DETR encoder", ENCODER_LEVELS, 1, 0, 2.5, cpu_targets=(6, 6), gpu_targets=(2.5, 2)
     ),
-    "detr_decoder": row("DETR decoder", DECODER_LEVELS, 1, 300, 4, cpu_targets=(8, 5)),
+    "detr_decoder": row("DETR decoder", DECODER_LEVELS, 1, 300, 4, cpu_targets=(5, 3)),
     "detr_decoder_16": row(
         "DETR decoder, 16 images", DECODER_LEVELS, 16, 300, 4, gpu_targets=(1.3, 1.3)
     ),
@@ -83,5 +86,5 @@ def odd_calls(rng):
             f"{'backward of ' * (direction == 'backward')}deformable_attention, "
             f"{data.arrays['weights'].shape} points on {data.arrays['value'].shape} {dtype}"
         )
-        theirs = _GRID_SAMPLE.call(data.map(torch.from_numpy), direction)
-        yield title, data.call(direction), _GRID_SAMPLE.name, theirs
+        tensors = data.map(torch.from_numpy)
+        yield title, data.call(direction), {p.name: p.call(tensors, direction) for p in _PEERS}

@@ -1,4 +1,4 @@
-"""Deformable attention from `grid_sample`, as models compute it without an extension."""
+"""Deformable attention from `grid_sample`, as models compute it, and from a C++ extension."""
 
 import torch
 from torch.nn import functional
@@ -20,3 +20,12 @@ def attend(value, shapes, locations, weights):
 
 def grid_sample(data):
     return lambda: attend(**data.arrays, **data.options)
+
+
+def extension(data):
+    from torch_ms_deform_attn import ms_deform_attn
+
+    value, locations, weights = data.arrays.values()
+    shapes = torch.tensor(data.options["shapes"])
+    starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
+    return lambda: ms_deform_attn(value, shapes, starts, locations, weights)

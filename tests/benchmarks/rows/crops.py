@@ -107,7 +107,7 @@ def _pair(image, size, crops, normalised, **options):
     else:
         options |= {"dtype": image.dtype, "channels_first": False}
         theirs = lambda: [cut().reshape(*size, -1) for cut in crops]  # noqa: E731
-    return partial(rk.crop, image, size, **options), "opencv", theirs
+    return partial(rk.crop, image, size, **options), {"opencv": theirs}
 
 
 def odd_calls(rng):

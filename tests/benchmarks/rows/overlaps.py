@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import roikernels as rk
+from tests.benchmarks import runtimes
 from tests.benchmarks.peer import Peer
 from tests.benchmarks.rows.row import ArrayData, ArrayRow
 
@@ -66,7 +67,45 @@ def _aerial_pairs(dtype, piled, small):
 def batched_nms(data):
     from torchvision import ops
 
-    return partial(ops.batched_nms, *data.arrays.values(), data.options["iou_threshold"])
+    suppress = ops.batched_nms if "groups" in data.arrays else ops.nms
+    return partial(suppress, *data.arrays.values(), data.options["iou_threshold"])
+
+
+def non_max_suppression(graph, data):
+    """Each group is a padded batch of its own, which is the runtimes' quickest way, and untimed."""
+    boxes, scores = data.arrays["boxes"], data.arrays["scores"]
+    groups = data.arrays.get("groups", np.zeros(len(boxes)))
+    members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+    most = max(map(len, members))
+    rows = np.array([np.pad(own, (0, most - len(own)), constant_values=-1) for own in members])
+    limits = np.int64([most]), np.float32([data.options["iou_threshold"]]), np.float32([0])
+    inputs = boxes[rows], np.where(rows < 0, -1, scores[rows])[:, None]
+    graph.add("NonMaxSuppression", *map(graph.input, inputs), *map(graph.constant, limits))
+
+    def by_falling_score(selected):
+        kept = rows[selected[:, 0], selected[:, 2]]
+        return kept[np.argsort(-scores[kept])]
+
+    return by_falling_score
+
+
+def _in_degrees(boxes):
+    return np.column_stack([boxes[:, :4], -np.degrees(boxes[:, 4].astype(float))])
+
+
+def _powerboxes_nms(name, data):
+    import powerboxes
+
+    boxes, scores = _in_degrees(data.arrays["boxes"]), data.arrays["scores"].astype(float)
+    suppress = partial(getattr(powerboxes, name), boxes, scores, data.options["iou_threshold"], 0)
+    return lambda: suppress().view(np.int64)
+
+
+def _powerboxes_iou(data):
+    import powerboxes
+
+    pair = list(map(_in_degrees, data.arrays.values()))
+    return lambda: 1 - powerboxes.parallel_rotated_iou_distance(*pair)
 
 
 def _opencv(data):
@@ -110,13 +149,22 @@ def torchvision_rotated(data):
     return partial(ops.box_iou, *pair, "cxcywhr")
 
 
+_UPRIGHT_NMS = (
+    Peer("torchvision", "rows.overlaps.batched_nms"),
+    *runtimes.peers(non_max_suppression),
+)
+_ROTATED_NMS = (
+    Peer("OpenCV", _opencv, ("cpu",)),
+    Peer("powerboxes", partial(_powerboxes_nms, "rotated_nms"), ("cpu",)),
+    Peer("powerboxes_rtree", partial(_powerboxes_nms, "rtree_rotated_nms"), ("cpu",)),
+)
 ROWS = {
     "proposals": ArrayRow(
         "Proposals",
         "nms",
         _proposals,
-        (Peer("torchvision", "rows.overlaps.batched_nms"),),
-        cpu_targets=(5,),
+        _UPRIGHT_NMS,
+        cpu_targets=(2,),
         gpu_targets=(2,),
         dtype="float32",
         waits=True,
@@ -125,8 +173,8 @@ ROWS = {
         "Aerial",
         "nms_rotated",
         _aerial,
-        (Peer("OpenCV", _opencv, ("cpu",)),),
-        cpu_targets=(10,),
+        _ROTATED_NMS,
+        cpu_targets=(15,),
         dtype="float32",
     ),
     "aerial_pairs": ArrayRow(
@@ -136,50 +184,46 @@ ROWS = {
         (
             Peer("Shapely", _shapely, ("cpu",)),
             Peer("torchvision", "rows.overlaps.torchvision_rotated", ("cpu",)),
+            Peer("powerboxes", _powerboxes_iou, ("cpu",)),
         ),
-        cpu_targets=(10,),
+        cpu_targets=(5,),
         dtype="float32",
     ),
 }
 
 
+def _beside(peers, data):
+    import torch
+
+    tensors = data.map(torch.from_numpy)
+    calls = {p.name: p.call(tensors if p.uses_torch else data, "forward") for p in peers}
+    return data.call("forward"), calls
+
+
 def odd_calls(rng):
-    """Varied ordinary calls, each as its title, ours, a peer's name and that peer's."""
+    """Yield varied ordinary calls, each as its title, ours and the peers'."""
     import torch
     from torchvision import ops
 
     for count in 10, 30, 100, 300, 1000, 4000, 20000:
-        objects, threshold = (
-            max(count // rng.integers(2, 30), 1),
-            rng.choice([0.3, 0.5, 0.7]).item(),
-        )
-        boxes, scores = crowd(rng, count, objects, False), _scores(rng, count)
-        groups = rng.integers(rng.choice([3, 80]), size=count)
-        tensors = [torch.from_numpy(a) for a in (boxes, scores, groups)]
-        title, ours = f"nms of {count} at {threshold}", partial(rk.nms, boxes, scores, threshold)
-        yield title, ours, "torchvision", partial(ops.nms, *tensors[:2], threshold)
-        theirs = partial(ops.batched_nms, *tensors, threshold)
-        yield f"{title} in groups", partial(ours, groups=groups), "torchvision", theirs
+        objects = max(count // rng.integers(2, 30), 1)
+        threshold = rng.choice([0.3, 0.5, 0.7]).item()
+        boxes = crowd(rng, count, objects, False)
+        arrays, title = {"boxes": boxes, "scores": _scores(rng, count)}, f"nms of {count}"
+        groups = {"groups": rng.integers(rng.choice([3, 80]), size=count)}
+        for more, name in ({}, ""), (groups, " in groups"):
+            data = ArrayData("nms", arrays | more, {"iou_threshold": threshold})
+            yield f"{title} at {threshold}{name}", *_beside(_UPRIGHT_NMS, data)
 
         others = crowd(rng, rng.choice([1, 7, 40, 300]), objects, False)
         ours = partial(rk.box_iou, boxes, others)
-        theirs = partial(ops.box_iou, tensors[0], torch.from_numpy(others))
-        yield f"box_iou of {count} by {len(others)}", ours, "torchvision", theirs
+        theirs = partial(ops.box_iou, torch.from_numpy(boxes), torch.from_numpy(others))
+        yield f"box_iou of {count} by {len(others)}", ours, {"torchvision": theirs}
         if count > 1000:
             continue
         data = _rotated_candidates(rng, count, objects, threshold)
+        yield f"nms_rotated of {count} at {threshold}", *_beside(_ROTATED_NMS, data)
         boxes, others = data.arrays["boxes"], crowd(rng, len(others), objects, True)
-        yield (
-            f"nms_rotated of {count} at {threshold}",
-            data.call("forward"),
-            "OpenCV",
-            _opencv(data),
-        )
         data = ArrayData("box_iou_rotated", {"boxes": boxes, "others": others})
         title = f"box_iou_rotated of {count} by {len(others)}"
-        yield (
-            title,
-            data.call("forward"),
-            "torchvision",
-            torchvision_rotated(data.map(torch.from_numpy)),
-        )
+        yield title, *_beside(ROWS["aerial_pairs"].peers, data)
