@@ -9,13 +9,23 @@ import numpy as np
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Window, WindowAxis
 from roikernels._core.layout import dense_strides, is_dense
-from roikernels._core.types import FLOAT32, FLOAT64, INT32, INT64, LONG_SUM, UINT8, UINT16, sum_type
+from roikernels._core.types import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    LONG_SUM,
+    UINT8,
+    UINT16,
+    is_floating,
+    sum_type,
+)
 from roikernels._geometry.windows import most_taps
 from roikernels._numba.simd.memory import compared_type, flat, memory_of, origin_of
 from roikernels._numba.simd.vectors import REGISTER, lanes_for, lanes_of
 from roikernels._numba.threads import run_shared
 from roikernels._numba.window import forward as kernels
-from roikernels._numba.window import lines
+from roikernels._numba.window import lines, short
 from roikernels._numba.window.lines import RADIX
 from roikernels._numba.window.rows import (
     UNIT,
@@ -33,6 +43,7 @@ _BLOCK_BYTES = 2**14  # A block's lines take this many bytes, which is half of a
 _SHARED_BYTES = 3 * 2**17
 # A window with more elements than this in a row is read from the input itself.
 _LONGEST_LINE = 2**18
+_SHORT_WINDOW = 10  # A window with up to this many columns, and rows, is pooled in registers.
 _LONG_WINDOW = 24  # This many cells repay a reduction across the lanes.
 _SHARED_OVERLAP = 10  # With this many windows over a row, sharing saves more than its extra pass.
 # Fetching or merging a vector's lanes one by one costs this many plain loads.
@@ -143,10 +154,31 @@ def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
         shape = (*source.shape[:2], *[axis.length for axis in axes])
         source = source._replace(shape=shape).dense()
     wide = axes[2]
+    if source.channels == 1 and _is_short(axes, source):
+        return _pool_short(window, axes, source, out)
     is_long = min(most_taps(wide), wide.length // wide.outputs) >= _LONG_WINDOW
     if is_long and source.channels == most_taps(axes[0]) == most_taps(axes[1]) == 1:
         return False  # A line would only be a copy.
     return _pool_lines(window, axes, source, out)
+
+
+def _is_short(axes: Axes, source: Source) -> bool:
+    """Say whether the kernel of short.py suits these windows on planes."""
+    deep, tall, wide = axes
+    overlap = wide.kernel - wide.stride
+    fits = 0 < wide.kernel <= _SHORT_WINDOW and wide.stride <= _SHORT_WINDOW and overlap <= 4
+    fits = fits and wide.dilation == 1 and most_taps(deep) * most_taps(tall) <= _SHORT_WINDOW
+    return fits and wide.length < 2**31 and is_floating(source.dtype) and source.has_dense_rows()
+
+
+def _pool_short(window: Window, axes: Axes, source: Source, out: HostArray) -> bool:
+    wide, taps = axes[2], math.prod(map(most_taps, axes))
+    counts, empty = _reduction(window, axes, source.dtype, taps)
+    plan = blocks_of(out.size, [axis.outputs for axis in axes], 1)
+    sizes = lanes_of(empty.dtype, wide.stride * REGISTER // empty.itemsize), (0,) * wide.kernel
+    arguments = plan, axes, source.in_elements(), counts, empty, *sizes, source.memory, out
+    run_shared(short.pool, plan.items, math.prod(source.shape) + out.size, *arguments)
+    return True
 
 
 def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> bool:
