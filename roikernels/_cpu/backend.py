@@ -23,9 +23,9 @@ from roikernels._geometry.warps import WarpGeometry
 from roikernels._geometry.windows import most_overlap
 
 G = TypeVar("G", bound=UprightGeometry | WarpGeometry)
-# The runs that are pooled at once have at most this many elements in their arrays.
+# A large box is pooled in runs of samples, and a batch of runs has at most this many elements.
 _RUN_ELEMENTS = 2**17
-# A smaller map is quicker to sum in float64 than to search for piles of boxes.
+# With fewer map elements for each box, float64 sums cost less than a search for crowding.
 _ELEMENTS_PER_BOX = 32
 
 
@@ -118,7 +118,7 @@ class _Engine(Generic[G]):
         """Pool the boxes that are too large for one batch, by adding up their parts."""
         for box, own in groupby(parts, lambda part: part.box.item()):
             crop = np.empty_like(out[:1], sum_type(out.dtype))
-            # Sum in float64 where there is room.
+            # Sum in float64, unless the crop is huge.
             dtype = FLOAT64 if crop.size < 2**20 else crop.dtype
             with self.backend.summing(out[box : box + 1], dtype) as sums:
                 sums.fill(0)
@@ -218,7 +218,7 @@ class _DeformableEngine(_Engine[Deformable]):
 
     def runs(self, box: int, crops: HostArray) -> Iterator[tuple[HostArray, MovedBins]]:
         """Yield a large box's runs of samples, each with a copy of its crop."""
-        each = crops[box].size + self.bins.offsets[box].size + 32
+        each = crops[box].size + self.bins.offsets[box].size + 32  # The last term is a run's frame.
         for runs in runs_of(self.bins, box, self.sides(), max(_RUN_ELEMENTS // each, 1)):
             yield crops[box : box + 1].repeat(len(runs.image), axis=0), runs
 

@@ -105,7 +105,7 @@ def plan_staged(
     """Plan the forward kernel that first copies whole planes into shared memory.
 
     Return the plan, its tiling, and how many planes a block copies of the `fitting` that it could.
-    The last three arguments are rounded down to powers of two.
+    The caller rounds the last three arguments down to powers of two.
     """
     counts = counts_of(problem, offsets)
     depth = min(fitting, tuning.STAGED_DEPTH, power_of_two_at_least(counts.class_channels))
@@ -226,8 +226,8 @@ class PlanesEngine:
         images, _, height, width = x.shape
         plane_bytes = height * width * x.dtype.itemsize
         bins = self.job.output_shape[0] * self.counts.bins_per_plane
-        is_dense = 0 < images * plane_bytes <= bins * tuning.STAGED_BYTES_PER_BIN
-        if is_dense and plane_bytes <= tuning.STAGE_BYTES:
+        has_many_bins = 0 < images * plane_bytes <= bins * tuning.STAGED_BYTES_PER_BIN
+        if has_many_bins and plane_bytes <= tuning.STAGE_BYTES:
             return self._pool_staged(x, out, plane_bytes, bins)
         plan = plan_direct(*self.plan_key, x.dtype, out.dtype)
         count = self.job.output_shape[0] * self.counts.outputs_per_box
@@ -242,7 +242,9 @@ class PlanesEngine:
             power_of_two_at_most, (fitting, bins // (images * tuning.BINS_PER_TURN), images)
         )
         plan, tiling, planes = plan_staged(*self.plan_key, x.dtype, out.dtype, *sizes)
-        if problem.channels_last:  # A block would use an eighth of each sector.
+        # Reorder first, since reading one channels-last plane would waste most of each memory
+        # sector.
+        if problem.channels_last:
             x = copying.reordered(runtime, x, False)
         fields = self._fields(x=x.pointer, out=out.pointer)
         shared_bytes = planes * plane_bytes + VECTOR_BYTES
@@ -317,9 +319,9 @@ class PlanesEngine:
         """Compute each box's largest offset, which bounds the tiles that its bins can move to."""
         if self.offsets is None:
             return None
-        (count, pairs, rows, columns), dtype = self.offsets.shape, self.offsets.dtype
+        (count, planes, rows, columns), dtype = self.offsets.shape, self.offsets.dtype
         found = self.runtime.empty((count,), dtype, (dtype.itemsize,))
         fields = {"offsets": self.offsets.pointer, "largest": found.pointer}
-        fields.update(per_box=pairs * rows * columns, box_count=count)
+        fields.update(per_box=planes * rows * columns, box_count=count)
         plan_largest(dtype).launch(self.runtime, count, fields)
         return found

@@ -52,9 +52,9 @@ def homography(corners: Any, across: Any, down: Any) -> tuple[Any, ...]:
     """Return the matrix that takes the rectangle from (0, 0) to (across, down) to the quad."""
     x0, y0, x1, y1, x2, y2, x3, y3 = corners
     skew_x, skew_y = (x0 - x1) + (x2 - x3), (y0 - y1) + (y2 - y3)
-    area = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
-    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
-    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / area
+    determinant = (x1 - x2) * (y3 - y2) - (y1 - y2) * (x3 - x2)
+    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / determinant
+    h = ((x1 - x2) * skew_y - (y1 - y2) * skew_x) / determinant
     xu, xv, yu, yv = x1 - x0 + g * x1, x3 - x0 + h * x3, y1 - y0 + g * y1, y3 - y0 + h * y3
     return xu / across, xv / down, x0, yu / across, yv / down, y0, g / across, h / down
 
@@ -68,7 +68,7 @@ def project(matrix: Any, u: Any, v: Any) -> tuple[Any, Any, Any]:
 
 def edge_margin(longest_side: Any) -> Any:
     """Return how far beyond the centres of the edge pixels a sample still lies on the picture."""
-    return 0.5 + 2.0**-20 * longest_side
+    return 0.5 + 2.0**-20 * longest_side  # This is half a pixel, and some slack for rounding.
 
 
 def columns_of(rows: HostArray) -> tuple[HostArray, ...]:

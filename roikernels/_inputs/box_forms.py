@@ -33,6 +33,10 @@ class BoxForm(NamedTuple):
     boxes_per_image: Array | None
     levels: Array | None
 
+    def per_box_arrays(self) -> tuple[Any, Any, Any]:
+        """Return the arrays that place each box on an image and a level."""
+        return self.image_index, self.boxes_per_image, self.levels
+
 
 def read_form(
     regions: BoxArguments, kind: BoxKind, images: int, runtime: Runtime | None

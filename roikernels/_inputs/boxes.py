@@ -35,32 +35,31 @@ def read_boxes(
     if runtime is None:
         return _for_cpu(form, geometry, shapes, real, quiet)
     images = shapes[0][0]
-    given: Any = form[4:]
-    image, counts, level = given
-    if _is_hosted(image):
+    image, counts, level = form.per_box_arrays()
+    if _is_on_host(image):
         image = runtime.upload(_whole_numbers(image, "image_index", "the image", images))
-    if _is_hosted(counts):
+    if _is_on_host(counts):
         counts = runtime.upload(_box_counts(counts, form.total))
-    if _is_hosted(level):
+    if _is_on_host(level):
         level = _whole_numbers(level, "levels", "the level", len(shapes))
         level = level if len(shapes) > 1 else None
     parts: list[Any] = form.parts
-    if all(map(_is_hosted, parts)):
-        # They go up in one piece, and in a type that holds any image's number.
+    if all(map(_is_on_host, parts)):
+        # Upload the parts as one array, in a type that holds every image index exactly.
         exact = real if images <= limits.COORDINATE else FLOAT64
         chosen = _CHOSEN_ON_GPU if isinstance(level, DeviceArray) else level
         given = parts, form.has_image_column, chosen, geometry, shapes, exact, quiet
         parts = _pieces(runtime.upload(_checked_rows(*given)), parts)
     else:
         parts = [
-            runtime.upload(_checked_part(part, n, geometry, real)) if _is_hosted(part) else part
+            runtime.upload(_checked_part(part, n, geometry, real)) if _is_on_host(part) else part
             for n, part in enumerate(parts)
         ]
-    level = runtime.upload(level) if _is_hosted(level) else level
+    level = runtime.upload(level) if _is_on_host(level) else level
     return DeviceBoxes(parts, form.has_image_column, image, counts, level)
 
 
-def _is_hosted(array: Any) -> bool:
+def _is_on_host(array: Any) -> bool:
     return isinstance(array, (np.ndarray, HostStandIn))
 
 
@@ -86,7 +85,7 @@ def _inspect(
     shapes: tuple[Shape, ...],
     quiet: bool,
 ) -> HostArray | None:
-    """Refuse unusable boxes and warn of odd ones. Return their levels, if there are several."""
+    """Refuse unusable boxes and warn of odd ones. Return their levels, or None for one map."""
     kind, scales = geometry.boxes, np.array(geometry.scales, coordinates.dtype)
     if level is None and len(shapes) > 1:
         level = choose_levels(np, coordinates, scales, geometry.least_coarse_side())
@@ -165,7 +164,7 @@ def _check_range(rows: HostArray, geometry: RoiGeometry, name: str) -> None:
 def _pieces(rows: DeviceArray, parts: list[Any]) -> list[DeviceArray]:
     """Return a view of the joined rows for each part."""
     pieces, pointer, step = [], rows.pointer, rows.dtype.itemsize
-    # The parts' own shapes give this, so a replay has nothing to test after it has warned.
+    # Use the parts' shapes, so that a replay cannot give up after a warning and then warn again.
     columns = prod(parts[0].shape[1:])
     for part in parts:
         shape, strides = (part.shape[0], columns), (columns * step, step)

@@ -88,7 +88,7 @@ class RoiCall(Call):
         if grad_output:
             arrays.check_device(grad, "grad_output", self.runtime)
             check_result_shape(grad, "grad_output", shape, channel_axis)
-        else:  # Check this before reading the boxes, since a broadcast array can hold any number.
+        else:  # Check this first, since a broadcast array can hold billions of boxes in no memory.
             check_result_size(shape, self.result_type, channel_axis)
         self.offsets = None if regions.offsets is None else self._read_offsets(regions.offsets)
 
@@ -147,7 +147,7 @@ class RoiCall(Call):
         """Return the maps as the engines read them. The call must have their values."""
         maps: list[Any] = self.maps
         dtype = self.result_type if self.operator.maximum else averaged_type(maps[0].dtype)
-        # Boxes may cover little, so convert nothing.
+        # Read integer maps in place, since boxes may cover too little to repay converting them.
         if self.backend.reads_views and maps[0].dtype.kind in "iu":
             dtype = native_type(maps[0].dtype)
         return [self.features(x, dtype) for x in maps]
@@ -157,7 +157,7 @@ class RoiCall(Call):
         if out is None:
             result, target = self.allocate(self.shape, self.result_type)
         else:
-            inputs = [*self.maps, self.offsets, *self.form.parts, *self.form[4:]]
+            inputs = [*self.maps, self.offsets, *self.form.parts, *self.form.per_box_arrays()]
             result, target = self.output(self.shape, self.result_type, out, inputs)
         if self.shape[0] and (self.shape[1] or self.operator.extras):
             self.engine().forward(self.readable_maps(), target, extras)
@@ -184,9 +184,8 @@ class RoiCall(Call):
         """Return each named gradient. That of "x" is a list of maps. `argmax` saves a search."""
         dtype, job = self.maps[0].dtype, self.job
         must_search = self.operator.maximum and argmax is None
-        other = None
-        for name in names:
-            other = other if name == "x" else name
+        # An operator has a gradient of its boxes or of its offsets, never of both.
+        other = next((name for name in names if name != "x"), None)
         if other or must_search:
             for level in self.maps:
                 values_of(level, f"the gradient of {other}" if other else "finding each maximum")
@@ -202,18 +201,18 @@ class RoiCall(Call):
         if other:
             columns = job.geometry.boxes.numbers + self.form.has_image_column
             shape = (self.shape[0], columns) if self.offsets is None else self.offsets.shape
-            of_other = self.scratch(shape, job.real, False)
-            gradients[other] = arrays.native(of_other)
+            geometry_grad = self.scratch(shape, job.real, False)
+            gradients[other] = arrays.native(geometry_grad)
 
         if 0 in self.shape or job.shapes[0][0] == 0:
-            for target in [*targets, of_other] if other else targets:
+            for target in [*targets, geometry_grad] if other else targets:
                 self.zero(target)
         elif names:
             engine, grad = self.engine(), self.upstream(self.grad, dtype)
             if targets:
                 engine.backward(grad, targets, self._search(engine) if must_search else argmax)
             if other:
-                engine.geometry_gradient(grad, self.readable_maps(), of_other)
+                engine.geometry_gradient(grad, self.readable_maps(), geometry_grad)
         return gradients
 
     def _search(self, engine: RoiEngine[Any]) -> Array:

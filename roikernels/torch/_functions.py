@@ -387,7 +387,8 @@ def box_iou_rotated(
     Examples
     --------
     >>> import torch, roikernels.torch as rkt
-    >>> rkt.box_iou_rotated(torch.tensor([[0.0, 0, 4, 2, 0]]), [[0, 0, 4, 2, torch.pi / 2]])
+    >>> boxes = torch.tensor([[0, 0, 4, 2, 0], [0, 0, 4, 2, torch.pi / 2]])
+    >>> rkt.box_iou_rotated(boxes[:1], boxes[1:])
     tensor([[0.3333]])
     """
     return overlaps.measure(boxes, others, paired, over, options.flag(clockwise, "clockwise"))

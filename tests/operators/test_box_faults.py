@@ -153,11 +153,10 @@ def test_the_limit_applies_at_the_level_of_the_box(backend):
     assert_row_refused(backend, call.but(levels=np.zeros(9, int)), call.upstream())
 
 
-def test_an_angle_has_no_limit(backend):
+def test_a_huge_angle_warns_but_has_no_limit(backend):
     call = example("roi_align_rotated")
     call = call.but(boxes=with_value(call.boxes, ([0, ROW], 5), np.float32([1e9, -3e30])))
-    call.check(backend)
-    assert_close(call.forward(backend, boxes=backend.place_boxes(call.boxes)), call.expected())
+    assert_warns_on_host_only(backend, call, "2 of 9", "radians")
 
 
 def assert_warns_on_host_only(backend, call, *words):

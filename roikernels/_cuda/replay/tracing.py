@@ -39,8 +39,8 @@ _INTEGER_CODES |= {ctypes.c_uint64: "Q", ctypes.c_void_p: "Q"}
 class Trace(Program):
     """This is one attempt to compile a call that has just succeeded.
 
-    `sizes` and `pointers` yield a symbol for each of the call's own. A size that has never changed
-    stays a number, which spares the replay its arithmetic.
+    `sizes` and `pointers` yield symbols for the call's sizes and pointers, in order. A size that
+    has never changed stays a number, which spares the replay its arithmetic.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Recorder(Runtime):
         self._writes: list[tuple[Any, ...]] = []  # Each is a function and its arguments.
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:
-        # These get their lines once it is known which arrays are results.
+        # `_allocate` generates the code for these symbols, once the results are known.
         pointer: Any = Symbol(self._program, _ALIGNED_ADDRESS, [], Stage.ALLOCATED)
         owner = Owner(Symbol(self._program, None, [], Stage.ALLOCATED))
         self._new.append(array := DeviceArray(pointer, shape, strides, dtype, self, owner))

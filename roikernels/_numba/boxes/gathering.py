@@ -62,7 +62,10 @@ class GatherPlan(NamedTuple):
 def visit_box(
     geometry: Any, k: int, part: int, slab: Slab, crop: Crop, zero: Vector, scratch: HostArray
 ) -> None:
-    """Do an engine's work on one box. `part` numbers the group and the block of channels."""
+    """Do an engine's work on one box. Each engine supplies its own version with `implements`.
+
+    `part` numbers the group and the block of channels.
+    """
     raise NotImplementedError
 
 
@@ -70,7 +73,10 @@ def visit_box(
 def _stage(
     x: Maps, source: Slab, plan: GatherPlan, k: int, ring: HostArray, held: HostArray, lanes: int
 ) -> Slab:
-    """Bring a box's pixels into the ring. `held` says where each stretch came from, plus 1."""
+    """Bring a box's pixels into the ring.
+
+    `held` has the offset of each stretch's source row plus 1, or 0 where the ring is empty.
+    """
     extents, mask = plan.extents, max(plan.ring_rows - 1, 0)
     ahead = as_int64(AHEAD) if x.width >> plan.shift == 0 else 2 * x.per_row
     first, stop = extents[k, LEFT] >> plan.shift, -(-extents[k, RIGHT] >> plan.shift)
@@ -109,7 +115,9 @@ def _gather(
     step, bins = as_int64(len(lanes)), crops.rows * crops.columns
     block = plan.block if ring is None else step
     blocks = -(-x.channels // block)
-    staged = 0  # The ring holds this many channels. Addresses alone can repeat in a view.
+    # `held` is reset when the number of channels changes, since a view's blocks can share an
+    # address.
+    staged = 0
     for item in range(first, stop):
         run, part = divmod(item, x.groups // plan.groups * blocks)
         group, channel = part // blocks, part % blocks * block
@@ -152,7 +160,8 @@ class Gathering:
         self, batch: Batch[Any], x: HostArray, crops: HostArray, summary: Summary, dtype: DType
     ) -> None:
         maps, image = maps_of(x, crops.shape[1]), batch.image
-        images = min(image.item(-1) - image.item(0) + 1, len(image))  # A guess is enough.
+        # This bound on the images in use only feeds an estimate of cost.
+        images = min(image.item(-1) - image.item(0) + 1, len(image))
         whole, reads = images * maps.height * maps.width, summary.reads / maps.groups
         is_wide = maps.channels >= VECTOR_CHANNELS
         if is_wide and 1 not in (maps.per_channel, maps.per_pixel) and reads > x[:, 0].size / 4:
@@ -194,7 +203,7 @@ class Gathering:
         staging = self.groups, self.block, self.ring_rows, self.shift, self.band
         plan = GatherPlan(run, image, self.batch.geometry.extents, *staging, writes_crops)
         rows = min(self.ring_rows, maps.height)
-        ring_size = rows * maps.width * lanes + self.has_ring
+        ring_size = rows * maps.width * lanes + self.has_ring  # A size of 0 would mean no ring.
         buffer_size = crops.rows * crops.columns * lanes * (lanes > 1 and not crops.channels_last)
 
         def allocate() -> tuple[HostArray | None, ...]:

@@ -48,7 +48,7 @@ _LONG_WINDOW = 24  # This many cells repay a reduction across the lanes.
 _SHARED_OVERLAP = 10  # With this many windows over a row, sharing saves more than its extra pass.
 # Fetching or merging a vector's lanes one by one costs this many plain loads.
 _FETCH_COST, _MERGE_COST = 6, 12
-_BYTES_IN_SHORT = 257  # This many bytes can be summed in 16 bits.
+_MOST_UINT8_TERMS = 257  # A uint16 holds the sum of this many uint8 values.
 # A global window is cut into such pieces, for threads and for accurate sums.
 _PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13
 
@@ -94,7 +94,7 @@ def source_of(x: HostArray, channels_last: bool) -> Source:
     return Source(memory_of(x), x.shape, x.strides, x.dtype, channels_last, origin)
 
 
-def _empty(window: Window, dtype: DType) -> Any:
+def _identity(window: Window, dtype: DType) -> Any:
     """Return the number that changes no result: zero for a sum, and the lowest for a maximum."""
     lowest = -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
     return dtype.type(lowest if window.maximum else 0)
@@ -103,9 +103,9 @@ def _empty(window: Window, dtype: DType) -> Any:
 def _reduction(window: Window, axes: Axes, dtype: DType, terms: int) -> tuple[Any, Any]:
     """Return the kernels' `counts` and `empty`, in a type that can sum `terms` numbers."""
     if window.maximum:
-        return None, _empty(window, compared_type(dtype))
+        return None, _identity(window, compared_type(dtype))
     dtype = FLOAT64 if terms > LONG_SUM else sum_type(dtype)
-    return counts_of(axes, window.count_padding, window.divisor, dtype), _empty(window, dtype)
+    return counts_of(axes, window.count_padding, window.divisor, dtype), _identity(window, dtype)
 
 
 def _outputs(source: Source, axes: Axes) -> int:
@@ -158,7 +158,7 @@ def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
         return _pool_short(window, axes, source, out)
     is_long = min(most_taps(wide), wide.length // wide.outputs) >= _LONG_WINDOW
     if is_long and source.channels == most_taps(axes[0]) == most_taps(axes[1]) == 1:
-        return False  # A line would only be a copy.
+        return False  # Each window has one row, so a pass down the columns would only copy it.
     return _pool_lines(window, axes, source, out)
 
 
@@ -197,12 +197,12 @@ def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     lanes = REGISTER // dtype.itemsize
     lane_step, is_picked = _second_pass(wide, channels, lanes)
     levels = _levels(wide, channels, lanes, lane_step)
-    while is_short and down * RADIX**levels > _BYTES_IN_SHORT:
+    while is_short and down * RADIX**levels > _MOST_UINT8_TERMS:
         levels -= 1
     spans = _spans(wide.kernel or span, levels)
     counts, empty = _reduction(window, axes, source.dtype, max(down // RADIX, len(spans)))
     empty = UINT16.type(0) if is_short else empty
-    last_type = INT32 if is_short and down * span > _BYTES_IN_SHORT else empty.dtype
+    last_type = INT32 if is_short and down * span > _MOST_UINT8_TERMS else empty.dtype
     lanes = REGISTER // empty.itemsize
     if counts and channels > 1 and lane_step:
         counts = *counts[:2], counts[2].repeat(channels)
@@ -224,6 +224,8 @@ def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     outputs, gap = _outputs(source, axes), channels * wide.dilation
     volumes = source.shape[0] * source.shape[1] // channels
     plan = Blocks(volumes, deep.outputs, tall.outputs, wide.outputs, channels, rows, columns)
+    # Each level joins RADIX spans of the one before. The next stage joins a window's spans, and a
+    # last one may copy the picked outputs. Stage n reads the line that is n pitches back.
     stages = [
         [
             (RADIX ** (n + 1) - 1) * gap,
@@ -258,7 +260,7 @@ def _fit_short(wide: WindowAxis, channels: int, down: int, span: int) -> bool:
     The last stage may add a few spans in a wider type, unless windows are stored to be picked.
     """
     _, is_picked = _second_pass(wide, channels, REGISTER // UINT16.itemsize)
-    return down * max(span if is_picked else span / RADIX, 1) <= _BYTES_IN_SHORT
+    return down * max(span if is_picked else span / RADIX, 1) <= _MOST_UINT8_TERMS
 
 
 def _spans(taps: int, levels: int) -> list[tuple[int, int]]:
@@ -272,7 +274,7 @@ def _spans(taps: int, levels: int) -> list[tuple[int, int]]:
 
 
 def _second_pass(wide: WindowAxis, channels: int, lanes: int) -> tuple[int, bool]:
-    """Return the `step` of `Lines`, and whether outputs are picked from windows at every column."""
+    """Return the step between lanes, and whether to pool at every column and pick the outputs."""
     if not wide.kernel or channels >= lanes:
         return 0, False
     if wide.stride == 1 or (channels == 1 and wide.stride <= (4 if lanes <= 16 else 2)):
@@ -312,7 +314,7 @@ def _distance(axis: tuple[int, int]) -> int:
 def pool_whole(window: Window, given: Source, out: HostArray) -> bool:
     """Pool each whole plane in memory order, or return False if its layout does not suit.
 
-    A large plane is pooled in pieces, and those by a second call, whose `window` has no axes.
+    A large plane is pooled in pieces. A recursive call, with no `window.axes`, pools their results.
     """
     source, channels = _in_memory_order(given), given.channels
     cells, volumes = math.prod(source.shape[2:]), source.shape[0] * source.shape[1] // channels
@@ -329,7 +331,7 @@ def pool_whole(window: Window, given: Source, out: HostArray) -> bool:
         run_shared(kernels.whole_volumes, volumes, volumes * (cells + 32), *arguments)
         return True
     if is_signal:
-        return False  # A line would only be a copy.
+        return False  # Each window has one row, so a pass down the columns would only copy it.
 
     if rows == 1:  # Any length of row will do, so take one that repays a pass.
         lengths = [n for n, least in ((1, 256), (given.shape[-1], 32)) if n * channels >= least]

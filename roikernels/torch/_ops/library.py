@@ -59,7 +59,7 @@ class Op:
         self.result_count = returns.count("Tensor")
         # This returns the results on a device that has no kernels of ours, and otherwise None.
         self.fallback: Callable[[Sequence[Any]], Any] = lambda arguments: None
-        # Autograd records this op instead. It has the same arguments and the same first result.
+        # Autograd records this op, unless another replaces it here.
         self.recorded_as = self
         self.names, self.arrays = names_of(arrays + options), names_of(arrays)
 
@@ -142,7 +142,7 @@ def is_forward_mode(tensor: Tensor) -> bool:
 def _untraced(op: Op) -> Callable[..., Any]:
     """Return the op's kernel, wrapped so that `torch.compile` never traces its NumPy code.
 
-    Wrapping imports the compiler, which takes seconds, so it waits until something else has.
+    Importing the compiler takes seconds, so this wraps only once it has been imported.
     """
     kernel, disabled = op.rules.kernel, None
 
