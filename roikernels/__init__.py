@@ -23,7 +23,13 @@ if _typing.TYPE_CHECKING:
     from roikernels._ops.backends import cpu_backend, get_num_threads, set_num_threads
     from roikernels._ops.crops import Crops, crop
     from roikernels._ops.multiscale import multiscale_roi_align, multiscale_roi_align_backward
-    from roikernels._ops.overlaps import box_iou, box_iou_rotated, nms, nms_rotated
+    from roikernels._ops.overlaps import (
+        box_iou,
+        box_iou_rotated,
+        box_iou_rotated_backward,
+        nms,
+        nms_rotated,
+    )
     from roikernels._ops.perspective import (
         Rectified,
         roi_perspective_transform,
@@ -61,6 +67,7 @@ __all__ = [
     "avg_pool_double_backward",
     "box_iou",
     "box_iou_rotated",
+    "box_iou_rotated_backward",
     "cpu_backend",
     "crop",
     "deformable_attention",

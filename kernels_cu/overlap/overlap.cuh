@@ -61,13 +61,23 @@ DEVICE Real area_of(const Record& box) { return mul(mul(box[2], box[3]), Real(4)
 
 DEVICE Real dot(Real a, Real b, Real c, Real d) { return add(mul(a, b), mul(c, d)); }
 
+struct Pose {
+  Real x, y, cosine, sine;
+};
+
+// Returns the centre and the angle of `b` in the frame of `a`.
+DEVICE Pose relative_pose(const Record& a, const Record& b) {
+  const Real dx = sub(b[0], a[0]), dy = sub(b[1], a[1]), sine = dot(b[5], a[4], -b[4], a[5]);
+  const Real cosine = sine == 0 ? Real(1) : dot(b[4], a[4], b[5], a[5]);
+  return {dot(dx, a[4], dy, a[5]), dot(dy, a[4], -dx, a[5]), cosine, sine};
+}
+
+constexpr Real TINY = 0x1p-60;
+
 // Returns the area inside the outline of `b` once that is clamped to `a`, in the frame of `a`.
 DEVICE Real shared_area(const Record& a, const Record& b) {
-  constexpr Real TINY = 0x1p-60;
-  const Real aw = a[2], ah = a[3], bw = b[2], bh = b[3], dx = sub(b[0], a[0]), dy = sub(b[1], a[1]);
-  const Real x = dot(dx, a[4], dy, a[5]), y = dot(dy, a[4], -dx, a[5]);
-  Real sine = dot(b[5], a[4], -b[4], a[5]);
-  Real cosine = sine == 0 ? Real(1) : dot(b[4], a[4], b[5], a[5]);
+  const Real aw = a[2], ah = a[3], bw = b[2], bh = b[3];
+  auto [x, y, cosine, sine] = relative_pose(a, b);
   const Real c = fabs(cosine), s = fabs(sine);
   const bool meet = (fabs(x) < add(aw, dot(bw, c, bh, s))) &
                     (fabs(y) < add(ah, dot(bw, s, bh, c))) &

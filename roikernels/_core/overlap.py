@@ -56,6 +56,15 @@ class OverlapEngine(Protocol):
     def overlaps(self, job: PairJob, boxes: Any, others: Any, out: Any) -> None:
         """Write the C-contiguous (K, K2) overlaps, or the (K,) paired ones."""
 
+    def gradients(
+        self, job: PairJob, grad: Any, boxes: Any, others: Any, outs: tuple[Any, Any]
+    ) -> None:
+        """Write the C-contiguous gradients of paired rotated `boxes` and `others`, unless None.
+
+        They are computed in float64. In float32, two edges that almost coincide could cross
+        anywhere. `grad` is (K,), with any strides and type.
+        """
+
     def suppress(self, job: SweepJob, boxes: Any, scores: Any, groups: Any, kept: Any) -> Any:
         """Write as many kept indices as fit in `kept`, then -1, and return how many they are.
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime, aligned
 from roikernels._core.overlap import PairJob, SweepJob
-from roikernels._core.types import INT64, UINT8
+from roikernels._core.types import FLOAT64, INT64, UINT8
 from roikernels._cuda.launching import (
     WARP,
     Defines,
@@ -60,6 +60,14 @@ def plan_table(is_rotated: bool, real: DType, working: DType, paired: bool) -> P
 
 
 @planned
+def plan_gradient(real: DType) -> Plan:
+    """Plan the gradients of paired rotated boxes."""
+    defines: Defines = {"REAL": c_type(real), "ROTATED": 1}
+    defines.update(WORKING=c_type(FLOAT64), THREADS=tuning.GRADIENT_THREADS)
+    return Plan("overlap/gradient.cu", "overlap_gradient", defines)
+
+
+@planned
 def plan_sweep(is_rotated: bool, real: DType) -> SweepPlans:
     """Plan the kernels of NMS."""
 
@@ -102,6 +110,17 @@ class OverlapEngine:
         fields.update(tile_rows=height, tiles=across * ceil_div(rows, height))
         fields.update(tile_columns=divisor(width), tiles_across=divisor(across))
         return plan.launch(self.runtime, fields["tiles"], fields)
+
+    def gradients(
+        self, job: PairJob, grad: Any, boxes: Any, others: Any, outs: tuple[Any, Any]
+    ) -> None:
+        plan, rows = plan_gradient(job.real), grad.shape[0]
+        start, stop = rows if outs[0] is None else 0, rows if outs[1] is None else 2 * rows
+        fields: Fields = {"boxes": _strided(boxes, job.real), "others": _strided(others, job.real)}
+        fields["grad_boxes"], fields["grad_others"] = (0 if a is None else a.pointer for a in outs)
+        fields.update(grad=_strided(grad, job.real), start=start, stop=stop, rows=rows)
+        fields.update(turn=job.turn or 0, over_first=job.over_first)
+        plan.launch(self.runtime, ceil_div(stop - start, plan.block[0]), fields)
 
     def suppress(
         self, job: SweepJob, boxes: DeviceArray, scores: DeviceArray, groups: Any, kept: DeviceArray

@@ -387,6 +387,8 @@ class overlap:
     # A thread computes up to this many pairs, once there are blocks for every multiprocessor.
     PAIRS_PER_THREAD = 32
     TABLE_BLOCKS = 1056
+    # A loss has a few thousand pairs. Small blocks spread their float64 arithmetic over the GPU.
+    GRADIENT_THREADS = 64
 
     # Boxes are sorted in tiles by counting, whose cost grows with the tile, and then merged by a
     # search of every other tile.

@@ -53,7 +53,8 @@ def _refuse(name: str, good: HostArray, rule: str, values: HostArray) -> NoRetur
     raise ValueError(f"{name} row {row} must be {rule}, got {values[row].tolist()}")
 
 
-def _placed(array: Array, name: str, runtime: Runtime | None) -> Array:
+def placed(array: Array, name: str, runtime: Runtime | None) -> Array:
+    """Return an array on the call's device."""
     if isinstance(array, DeviceArray):
         arrays.check_device(array, name, runtime, "boxes")
         return array
@@ -80,7 +81,7 @@ def placed_boxes(
             return np.where(good[:, None], boxes, 0), ~good
         if len(boxes) and not lenient:
             box_checks.warn_of_odd_boxes(kind, boxes, name)
-    return _placed(boxes, name, runtime), None
+    return placed(boxes, name, runtime), None
 
 
 def placed_scores(scores: Array, runtime: Runtime | None, lenient: bool) -> Array:
@@ -89,7 +90,7 @@ def placed_scores(scores: Array, runtime: Runtime | None, lenient: bool) -> Arra
         if not lenient:
             _refuse("scores", ~bad, "a number", scores)
         scores = np.where(bad, np.inf, scores)
-    return _placed(scores, "scores", runtime)
+    return placed(scores, "scores", runtime)
 
 
 def placed_groups(groups: Array, runtime: Runtime | None, lenient: bool) -> Array:
@@ -99,4 +100,4 @@ def placed_groups(groups: Array, runtime: Runtime | None, lenient: bool) -> Arra
         good = np.isfinite(groups) & (groups == np.floor(groups))
         if not (lenient or good.all()):
             _refuse("groups", good, "a whole number", groups)
-    return _placed(groups, "groups", runtime)
+    return placed(groups, "groups", runtime)

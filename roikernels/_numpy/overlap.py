@@ -5,13 +5,14 @@ then find the boxes near them in a tree of bounds, and drop the ones that they o
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import SLACK, PairJob, SweepJob
 from roikernels._core.types import FLOAT32, FLOAT64, quietly
-from roikernels._geometry.overlaps import rotated_overlap, upright_overlap
+from roikernels._geometry.overlaps import rotated_gradient, rotated_overlap, upright_overlap
 from roikernels._geometry.suppression import BUNCH, by_falling_score, evened, is_bunched, labels_of
 
 _PAIRS = 2**14  # This many are measured at a time, so that the temporaries stay in the cache.
@@ -76,6 +77,20 @@ def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) 
         _all_upright(a, b, job.over_first, out)
     else:
         _all_rotated(a, b, job.over_first, out)
+
+
+@quietly
+def gradients(
+    job: PairJob, grad: HostArray, boxes: HostArray, others: HostArray, outs: tuple[Any, Any]
+) -> None:
+    for own in _pieces(len(grad), _PAIRS // 4):
+        a, b = (list(_records(given[own].astype(FLOAT64), job.turn)) for given in (boxes, others))
+        overlap = rotated_overlap(np, a, b, job.over_first)
+        for out, pair, is_first in (outs[0], (a, b), True), (outs[1], (b, a), False):
+            if out is not None:
+                slopes = np.array(rotated_gradient(np, *pair, overlap, job.over_first, is_first))
+                slopes[4] *= job.turn
+                out[own] = (slopes * grad[own].astype(FLOAT64)).T
 
 
 def _all_upright(a: HostArray, b: HostArray, over_first: bool, out: HostArray) -> None:

@@ -1,9 +1,10 @@
 """An overlap or a suppression takes these steps around its engine.
 
 `clockwise` is None for upright boxes. A `lenient` call, which is a drop-in's, raises for no value:
-non-finite boxes have NaN overlaps but are all kept, and a NaN score is the highest.
+non-finite boxes have NaN overlaps and gradients but are all kept, and a NaN score is the highest.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from roikernels._geometry.boxes import ROTATED, UPRIGHT
 from roikernels._inputs import arrays, limits, options
 from roikernels._inputs import overlaps as inputs
 from roikernels._ops.call import Call
+
+PAIR = "boxes", "others"
 
 
 def read_threshold(value: Any) -> float:
@@ -42,6 +45,16 @@ def _start(value: Any, clockwise: bool | None) -> tuple[Call, Array, BoxKind, in
     return Call(boxes, 1, False), boxes, kind, None if clockwise is None else 1 if clockwise else -1
 
 
+def _read_others(value: Any, boxes: Array, kind: BoxKind, paired: bool) -> Array:
+    others = inputs.read_boxes(value, "others", kind)
+    if paired and boxes.shape[0] != others.shape[0]:
+        raise ValueError(
+            f"others must have as many rows as boxes to be paired, {boxes.shape[0]}, "
+            f"got {others.shape[0]}"
+        )
+    return others
+
+
 def measure(
     boxes: Any,
     others: Any,
@@ -54,12 +67,8 @@ def measure(
     """Check the arguments of `box_iou` or `box_iou_rotated`, and return the overlaps."""
     paired, over = options.flag(paired, "paired"), read_over(over)
     call, boxes, kind, turn = _start(boxes, clockwise)
-    others = inputs.read_boxes(others, "others", kind)
+    others = _read_others(others, boxes, kind, paired)
     shape, real = (boxes.shape[0], others.shape[0]), inputs.real_type(boxes, others)
-    if paired and shape[0] != shape[1]:
-        raise ValueError(
-            f"others must have as many rows as boxes to be paired, {shape[0]}, got {shape[1]}"
-        )
     if out is None:
         result, target = call.allocate(shape[: 2 - paired], real)
     else:
@@ -76,6 +85,36 @@ def measure(
     if out is not None:
         call.deliver(result, target)
     return arrays.native(result)
+
+
+def differentiate(
+    grad_output: Any,
+    boxes: Any,
+    others: Any,
+    over: Any,
+    clockwise: bool,
+    wrt: Any,
+    lenient: bool = False,
+) -> Any:
+    """Check the arguments of `box_iou_rotated_backward`, and return the gradients of its pairs."""
+    over, names = read_over(over), options.gradient_names(wrt, PAIR)
+    call, boxes, kind, turn = _start(boxes, clockwise)
+    given = {"boxes": boxes, "others": _read_others(others, boxes, kind, True)}
+    grad = inputs.read_column(grad_output, "grad_output", boxes.shape[0])
+    grad, real = inputs.placed(grad, "grad_output", call.runtime), inputs.real_type(*given.values())
+    results = {name: call.allocate(given[name].shape, real)[0] for name in dict.fromkeys(names)}
+    (first, bad_firsts), (second, bad_seconds) = (
+        inputs.placed_boxes(given[name], name, kind, real, call.runtime, lenient) for name in PAIR
+    )
+    if names and boxes.shape[0]:
+        job = PairJob(turn, real, True, over == "first")
+        outs = results.get("boxes"), results.get("others")
+        call.backend.overlap().gradients(job, grad, first, second, outs)
+    for bad, result in product((bad_firsts, bad_seconds), results.values()):
+        if bad is not None and isinstance(result, np.ndarray):
+            result[bad] = np.nan
+    gradients = tuple([arrays.native(results[name]) for name in names])
+    return gradients if isinstance(wrt, tuple) else gradients[0]
 
 
 def suppress(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from roikernels._inputs import options
-from roikernels._ops.overlap_call import measure, suppress
+from roikernels._ops.overlap_call import PAIR, differentiate, measure, suppress
 from roikernels._ops.record import ArrayOperator
 from roikernels._ops.replay import replayed
 
@@ -17,8 +17,12 @@ def _sample_boxes(random: Any, count: int, numbers: int) -> Any:
     return boxes
 
 
-def _sample_pairs(numbers: int, random: Any) -> dict[str, Any]:
-    return {"boxes": _sample_boxes(random, 7, numbers), "others": _sample_boxes(random, 5, numbers)}
+def _sample_table(random: Any) -> dict[str, Any]:
+    return {"boxes": _sample_boxes(random, 7, 4), "others": _sample_boxes(random, 5, 4)}
+
+
+def _sample_pairs(random: Any) -> dict[str, Any]:
+    return {**{name: _sample_boxes(random, 20, 5) for name in PAIR}, "paired": True}
 
 
 def _sample_candidates(numbers: int, random: Any) -> dict[str, Any]:
@@ -31,9 +35,11 @@ def _sample_candidates(numbers: int, random: Any) -> dict[str, Any]:
     }
 
 
-_PAIRS, _CANDIDATES = ("boxes", "others"), ("boxes", "scores", "groups")
-BOX_IOU = ArrayOperator("box_iou", _PAIRS, partial(_sample_pairs, 4))
-BOX_IOU_ROTATED = ArrayOperator("box_iou_rotated", _PAIRS, partial(_sample_pairs, 5))
+_CANDIDATES = "boxes", "scores", "groups"
+BOX_IOU = ArrayOperator("box_iou", PAIR, _sample_table)
+BOX_IOU_ROTATED = ArrayOperator(
+    "box_iou_rotated", PAIR, _sample_pairs, PAIR, gradient_flag="paired"
+)
 NMS = ArrayOperator("nms", _CANDIDATES, partial(_sample_candidates, 4))
 NMS_ROTATED = ArrayOperator("nms_rotated", _CANDIDATES, partial(_sample_candidates, 5))
 RECORDS = (BOX_IOU, BOX_IOU_ROTATED, NMS, NMS_ROTATED)
@@ -108,6 +114,40 @@ def box_iou_rotated(
     array([[0.333333]])
     """
     return measure(boxes, others, paired, over, options.flag(clockwise, "clockwise"), False, out)
+
+
+@replayed
+def box_iou_rotated_backward(
+    grad_output: Any,
+    boxes: Any,
+    others: Any,
+    *,
+    paired: bool = False,
+    over: str = "union",
+    clockwise: bool = False,
+    wrt: str | tuple[str, ...] = "boxes",
+) -> Any:
+    """Compute the gradients of `boxes` and `others` in `box_iou_rotated`, which must be `paired`.
+
+    `grad_output` is the (K,) gradient of the overlaps. `wrt` is "boxes", "others" or a tuple of
+    them, and each gradient is (K, 5) in the overlaps' type. It is 0 for boxes that share no area,
+    and for equal boxes over their union. Where edges coincide, each entry is between the two
+    one-sided derivatives. The other parameters are those of `box_iou_rotated`.
+
+    Examples
+    --------
+    >>> import roikernels as rk
+    >>> box, target = [[0, 0, 4, 2, 0.0]], [[1, 0, 4, 4, 0.0]]
+    >>> rk.box_iou_rotated_backward([81], box, target, paired=True, clockwise=True).round(6)
+    array([[12.,  0.,  3., 12.,  0.]])
+    """
+    if not options.flag(paired, "paired"):
+        raise ValueError(
+            "paired must be True, since a table of overlaps has no backward: pick the pairs that "
+            "the loss needs, as boxes[i] and others[j]"
+        )
+    clockwise = options.flag(clockwise, "clockwise")
+    return differentiate(grad_output, boxes, others, over, clockwise, wrt)
 
 
 @replayed

@@ -70,6 +70,7 @@ class ArrayOperator:
     # These arrays may come in any of the forms that a pooling operator's boxes can.
     box_kinds: dict[str, BoxKind] = field(default_factory=dict)
     results: Any = None  # This is the named tuple of its results, if there are several.
+    gradient_flag: str | None = None  # Only a call that sets this option, if any, has gradients.
 
 
 Record = Operator | ArrayOperator

@@ -148,6 +148,11 @@ def _differentiable(operator: Record, given: dict[str, Any], outlines: list[Any]
             raise NotImplementedError(
                 f"{operator.name} has no gradient: pass {wrt[0]} through jax.lax.stop_gradient"
             )
+        if wrt and (flag := getattr(operator, "gradient_flag", None)) and not given.get(flag):
+            raise NotImplementedError(
+                f"{operator.name} has no gradient without {flag}=True: set that, or pass {wrt[0]} "
+                "through jax.lax.stop_gradient"
+            )
         if "boxes" in wrt and operator.gradients and "boxes" not in operator.gradients:
             raise NotImplementedError(
                 f"{operator.name} has no gradient for its boxes: pass them through "

@@ -382,7 +382,7 @@ def box_iou_rotated(
     over: str = "union",
     clockwise: bool = False,
 ) -> Tensor:
-    """Run `roikernels.box_iou_rotated` on tensors. It has no gradient.
+    """Run `roikernels.box_iou_rotated` on tensors. With `paired`, both sets have a gradient.
 
     Examples
     --------

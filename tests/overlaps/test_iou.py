@@ -22,7 +22,7 @@ def test_tables_and_pairs(backend, kind, dtype, tolerance):
                 np.testing.assert_allclose(got, want, rtol=0, atol=tolerance)
 
 
-def hard_pairs(count):
+def hard_pairs(count, dtype="float32"):
     """Equal, nearly equal, turned by quarters, touching, nested and tiny within huge."""
     rng = np.random.default_rng(0)
     height, angle = 10 ** rng.uniform(0, 1.5, count), rng.uniform(-7, 7, count)
@@ -44,7 +44,7 @@ def hard_pairs(count):
         moved(0.25) * [1, 1, 0.5, 1, 1],
         (boxes + np.array([0, 0, 0, 0, 0.7])) * [1, 1, 3e3, 3e3, 1],
     ]
-    return np.tile(boxes, (len(others), 1)).astype("float32"), np.vstack(others).astype("float32")
+    return np.tile(boxes, (len(others), 1)).astype(dtype), np.vstack(others).astype(dtype)
 
 
 @pytest.mark.parametrize("over", ["union", "first"])

@@ -12,6 +12,7 @@ from .linear import backward_of, forward_of
 from .maxima import maximum_backward_of, maximum_of
 from .overlaps import box_iou as box_iou
 from .overlaps import box_iou_rotated as box_iou_rotated
+from .overlaps import box_iou_rotated_backward as box_iou_rotated_backward
 from .overlaps import nms as nms
 from .overlaps import nms_rotated as nms_rotated
 from .upright import (

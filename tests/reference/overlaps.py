@@ -77,3 +77,18 @@ def box_iou(boxes, others, **options):
 
 def nms(boxes, scores, iou_threshold, **options):
     return nms_rotated(boxes, scores, iou_threshold, clockwise=None, **options)
+
+
+def differences(boxes, others, step, **options):
+    """Return the (2, K, 5) slopes of paired overlaps from a step in each number of each box."""
+    both = np.array([boxes, others], float)
+    both[..., :2] -= both[:1, :, :2].copy()  # Near the origin, a small step is not lost.
+    start = box_iou_rotated(*both, **options)
+    moves = step * np.eye(10).reshape(10, 2, 1, 5)
+    slopes = [(box_iou_rotated(*(both + move), **options) - start) / step for move in moves]
+    return np.reshape(slopes, (2, 5, -1)).transpose(0, 2, 1)
+
+
+def box_iou_rotated_backward(grad_output, boxes, others, *, wrt="boxes", **options):
+    slopes = sum(differences(boxes, others, step, **options) for step in (1e-6, -1e-6)) / 2
+    return slopes[["boxes", "others"].index(wrt)] * np.asarray(grad_output, float)[:, None]

@@ -10,9 +10,10 @@ import numpy as np
 
 from roikernels._core.device import HostArray
 from roikernels._core.overlap import PairJob, SweepJob
-from roikernels._core.types import quietly
+from roikernels._core.types import FLOAT64, quietly
 from roikernels._geometry.suppression import BUNCH, by_falling_score, evened, is_bunched, labels_of
 from roikernels._numba.jit import kernel
+from roikernels._numba.overlap.gradient import write_gradient
 from roikernels._numba.overlap.records import (
     LANES,
     RUN,
@@ -78,6 +79,23 @@ def overlaps(job: PairJob, boxes: HostArray, others: HostArray, out: HostArray) 
     tables = [_table(given.astype(job.working, copy=False), turn) for given in (boxes, others)]
     given = len(others), turn, job.paired, job.over_first, flat(out), lanes_of(job.working, LANES)
     run_shared(_overlaps, items, items * LANES * (6 if turn else 2), *tables, *given)
+
+
+@quietly
+def gradients(
+    job: PairJob, grad: HostArray, boxes: HostArray, others: HostArray, outs: tuple[Any, Any]
+) -> None:
+    count, runs, turn = len(grad), _runs(len(grad)), float(job.turn or 0)
+    a, b = (_table(given.astype(FLOAT64, copy=False), turn) for given in (boxes, others))
+    rows, lanes = np.zeros((7, runs * LANES)), lanes_of(FLOAT64, LANES)
+    values, factors, slopes = flat(rows[0]), flat(rows[1]), rows[2:]
+    rows[1, :count] = grad
+    run_shared(_overlaps, runs, 12 * count, a, b, count, turn, True, job.over_first, values, lanes)
+    for out, pair, is_first in (outs[0], (a, b), True), (outs[1], (b, a), False):
+        if out is not None:
+            given = values, factors, turn, job.over_first, is_first, flat(slopes), lanes
+            run_shared(write_gradient, runs, 24 * count, *pair, *given)
+            out.T[...] = slopes[:, :count]
 
 
 @quietly

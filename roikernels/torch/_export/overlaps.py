@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roikernels._geometry.overlaps import rotated_overlap, upright_overlap
+from roikernels._geometry.overlaps import rotated_gradient, rotated_overlap, upright_overlap
 from roikernels.torch._ops.library import is_jit_tracing
 
 
@@ -18,14 +18,50 @@ def _records(boxes: Tensor, clockwise: bool | None) -> list[Tensor]:
     return [x, y, width.clip(0) * 0.5, height.clip(0) * 0.5, angle.cos(), angle.sin()]
 
 
+class _RotatedOverlap(torch.autograd.Function):
+    """This gives rotated overlaps their closed-form gradient.
+
+    Autograd's own would multiply rounding errors by the slopes of edges that are almost parallel.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(boxes: Tensor, others: Tensor, over_first: bool, clockwise: bool) -> Any:
+        a, b = _records(boxes, clockwise), _records(others, clockwise)
+        return rotated_overlap(torch, a, b, over_first)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2], output)
+        ctx.over_first, ctx.clockwise = inputs[2:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        boxes, others, overlap = ctx.saved_tensors
+        a, b = _records(boxes, ctx.clockwise), _records(others, ctx.clockwise)
+        gradients: list[Any] = [None] * 4
+        for side, pair in enumerate([(a, b), (b, a)]):
+            if ctx.needs_input_grad[side]:
+                *slopes, turning = rotated_gradient(torch, *pair, overlap, ctx.over_first, not side)
+                slopes.append(turning if ctx.clockwise else -turning)
+                gradients[side] = torch.stack(slopes, -1) * grad[..., None]
+        return tuple(gradients)
+
+
 def overlaps(
     boxes: Tensor, others: Tensor, paired: bool, over_first: bool, clockwise: bool | None
 ) -> Tensor:
     """Return the differentiable overlaps of boxes of one floating type, with any leading axes."""
     if not paired:
         boxes, others = boxes[..., None, :], others[..., None, :, :]
-    overlap = upright_overlap if clockwise is None else rotated_overlap
-    result = overlap(torch, _records(boxes, clockwise), _records(others, clockwise), over_first)
+    needs_grad = torch.is_grad_enabled() and (boxes.requires_grad or others.requires_grad)
+    if clockwise is not None and needs_grad and not is_jit_tracing():
+        # The view keeps the two distinct, which the compiler requires.
+        result = _RotatedOverlap.apply(boxes, others.view_as(others), over_first, clockwise)
+    else:
+        overlap = upright_overlap if clockwise is None else rotated_overlap
+        result = overlap(torch, _records(boxes, clockwise), _records(others, clockwise), over_first)
     return torch.where(boxes.isfinite().all(-1) & others.isfinite().all(-1), result, torch.nan)
 
 

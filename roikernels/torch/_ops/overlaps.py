@@ -4,6 +4,7 @@ One op serves upright and rotated boxes: `clockwise` is None for upright ones. A
 raises for no box or score, as torchvision's and mmcv's do not.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from roikernels._inputs import options
 from roikernels._ops import overlap_call
-from roikernels._ops.overlaps import BOX_IOU, NMS
+from roikernels._ops.overlaps import BOX_IOU, BOX_IOU_ROTATED, NMS
 from roikernels._ops.replay import replayed
 from roikernels.torch._export import overlaps as composed
 from roikernels.torch._export import portable
@@ -40,6 +41,41 @@ def _composed_overlaps(
     return composed.overlaps(pair[0], pair[1], paired, over == "first", clockwise)
 
 
+def _gradient_shape(grad: Tensor, boxes: Tensor, others: Tensor, *rest: Any) -> Tensor:
+    return boxes.new_empty(
+        (boxes if rest[2] == "boxes" else others).shape, dtype=_real(boxes, others)
+    )
+
+
+def _save(ctx: Any, tensors: list[Tensor], outputs: Any) -> None:
+    paired, _, clockwise, _ = ctx.call.others
+    if paired and clockwise is not None:
+        ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> dict[str, Any]:
+    pair, (_, over, clockwise, drop_in) = ctx.saved_tensors, ctx.call.others
+    if not pair:
+        raise NotImplementedError(
+            "these overlaps cannot be differentiated: detach their inputs or their result, or use "
+            "box_iou_rotated with paired=True, or vision.box_iou for upright boxes"
+        )
+    return {
+        name: _GRADIENT.in_backward(grads[0], *pair, over, clockwise, name, drop_in).to(own.device)
+        for name, own, is_wanted in zip(BOX_IOU.arrays, pair, ctx.needs_input_grad[1:], strict=True)
+        if is_wanted
+    }
+
+
+_GRADIENT = ArrayOp(
+    BOX_IOU_ROTATED,
+    "gradient",
+    ["Tensor grad_output", "Tensor boxes", "Tensor others"],
+    ["str over", "bool clockwise", "str wrt", "bool drop_in"],
+    "Tensor",
+    function=replayed(overlap_call.differentiate),
+    shapes=_gradient_shape,
+)
 _OVERLAPS = ArrayOp(
     BOX_IOU,
     "forward",
@@ -49,6 +85,8 @@ _OVERLAPS = ArrayOp(
     function=replayed(overlap_call.measure),
     shapes=_overlap_shape,
     composition=_composed_overlaps,
+    save=_save,
+    differentiate=_differentiate,
 )
 
 
