@@ -153,3 +153,24 @@ def test_deform_conv():
         x, offset, grad, grad_weight, columns, UNUSED, scale=1, **options
     )
     assert_close(got, want)
+
+
+def test_rotated_feature_align_reads_the_row_first():
+    x, output = torch.arange(6.0).view(1, 1, 2, 3), torch.zeros(1, 1, 2, 3)
+    boxes = torch.tensor([2.0, 3, 0, 0, 0]).expand(6, 5)
+    ext.rotated_feature_align_forward(x, boxes, output, spatial_scale=0.5, points=1)
+    assert_close(output, x + 4.5)
+
+
+def test_riroi_align_rotated_rolls_by_the_angle():
+    x, output = torch.eye(4)[0].view(1, 4, 1, 1).expand(1, 4, 5, 5), torch.zeros(1, 4, 1, 1)
+    rois = torch.tensor([[0, 2, 2, 1, 1, 1.25 * torch.pi / 2]])
+    ext.riroi_align_rotated_forward(x, rois, output, 1, 1, 1.0, 1, 4, True)
+    assert_close(output.flatten(), torch.tensor([0.25, 0.75, 0, 0]))
+
+
+def test_soft_nms_lowers_a_score_by_the_overlap():
+    boxes, dets = torch.tensor([[0.0, 0, 4, 3], [0, 0, 4, 4], [9, 9, 10, 10]]), torch.empty(3, 5)
+    kept = ext.softnms(boxes, torch.tensor([0.8, 0.9, 0.5]), dets, 0.3, 0.5, 0.1, 1, 0)
+    assert kept.tolist() == [1, 2, 0]
+    assert_close(dets, torch.column_stack([boxes[kept], torch.tensor([0.9, 0.5, 0.2])]))

@@ -382,8 +382,8 @@ def test_whatever_is_not_served_names_itself(ops):
         ops.RoIAlign(2, pool_mode="max")(x, rois)
     with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.roi_pool_forward"):
         ops.RoIPool(2)(x, rois)
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.softnms"):
-        ops.soft_nms(rois[:, 1:], torch.ones(1))
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.convex_iou"):
+        ops.convex_iou(torch.ones(1, 18), torch.ones(1, 8))
     with pytest.raises(ValueError, match=r"offset must have shape \(K, 2, 2, 2\)"):
         ops.DeformRoIPool(2)(x, rois, torch.ones(1, 2, 1, 1))
 

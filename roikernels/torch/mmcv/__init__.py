@@ -4,8 +4,9 @@ Call `install` before anything imports `mmcv.ops`, or start a script with
 ``python -m roikernels.torch.mmcv script.py``.
 """
 
+import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from multiprocessing import spawn
 from typing import Any
@@ -18,7 +19,8 @@ __all__ = ["install"]
 def install() -> None:
     """Supply `mmcv._ext` in this process, and in those that `multiprocessing` starts from it.
 
-    It imports nothing of mmcv, and calling it again does nothing.
+    It imports nothing of mmcv, and calling it again does nothing. It also restores the name
+    `collections.Sequence`, which Python 3.10 removed and mmrotate imports.
 
     Raises
     ------
@@ -40,6 +42,7 @@ def install() -> None:
         )
     if FINDER not in sys.meta_path:
         sys.meta_path.insert(0, FINDER)
+        vars(collections).setdefault("Sequence", Sequence)
         _install_in_children()
 
 

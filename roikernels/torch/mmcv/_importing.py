@@ -6,14 +6,25 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from roikernels.torch.mmcv import _attention, _convolution, _focal_loss, _overlaps, _pooling
+from roikernels.torch.mmcv import (
+    _attention,
+    _convolution,
+    _focal_loss,
+    _oriented,
+    _overlaps,
+    _pooling,
+    _windows,
+)
 
 EXTENSION = "mmcv._ext"
-_ATTENTION = "mmcv.ops.multi_scale_deform_attn"
+_PATCHES = {
+    "mmcv.ops.diff_iou_rotated": _overlaps.patch,
+    "mmcv.ops.multi_scale_deform_attn": _attention.patch,
+}
 
 SERVED: dict[str, Callable[..., Any]] = {
     name: getattr(family, name)
-    for family in (_attention, _convolution, _focal_loss, _overlaps, _pooling)
+    for family in (_attention, _convolution, _focal_loss, _oriented, _overlaps, _pooling, _windows)
     for name in family.__all__
 }
 # mmcv's report of the environment asks for these.
@@ -33,25 +44,25 @@ def _unserved(name: str) -> Callable[..., Any]:
     return refuse
 
 
-class _AttentionLoader(SourceFileLoader):
-    """Loads the Python half of mmcv's attention, and patches it."""
+class _PatchingLoader(SourceFileLoader):
+    """Loads one of mmcv's Python modules, and patches it."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _attention.patch(module)
+        _PATCHES[self.name](module)
 
 
 class _Finder(Loader):
-    """Finds and loads `mmcv._ext`, and gives mmcv's attention the loader above."""
+    """Finds and loads `mmcv._ext`, and gives the modules that we patch the loader above."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name == EXTENSION:
             return ModuleSpec(name, self, origin="roikernels")
-        spec = PathFinder.find_spec(name, path) if name == _ATTENTION else None
+        spec = PathFinder.find_spec(name, path) if name in _PATCHES else None
         if spec and spec.origin:
-            spec.loader = _AttentionLoader(name, spec.origin)
+            spec.loader = _PatchingLoader(name, spec.origin)
         return spec
 
     def exec_module(self, module: ModuleType) -> None:

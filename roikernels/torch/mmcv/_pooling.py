@@ -38,7 +38,7 @@ def _arguments(name: str, rois: Tensor, given: Given, inputs: tuple[Tensor, ...]
     ]
 
 
-def _fill_output(
+def fill_output(
     output: Tensor, name: str, x: Tensor, rois: Tensor, given: Given, *inputs: Tensor
 ) -> None:
     warn_if_rounded(rois)
@@ -50,7 +50,7 @@ def _fill_output(
     fill(output, pooled)
 
 
-def _fill_grad_x(
+def fill_grad_x(
     name: str, grad: Tensor, rois: Tensor, given: Given, grad_x: Tensor, *inputs: Tensor
 ) -> None:
     arguments = _arguments(name, rois, given, inputs)
@@ -91,7 +91,7 @@ def roi_align_forward(
     *options: Any,
     **named: Any,
 ) -> None:
-    _fill_output(output, "roi_align", input, rois, _align_options(*options, **named))
+    fill_output(output, "roi_align", input, rois, _align_options(*options, **named))
 
 
 def roi_align_backward(
@@ -103,7 +103,7 @@ def roi_align_backward(
     *options: Any,
     **named: Any,
 ) -> None:
-    _fill_grad_x("roi_align", grad_output, rois, _align_options(*options, **named), grad_input)
+    fill_grad_x("roi_align", grad_output, rois, _align_options(*options, **named), grad_input)
 
 
 def _rotated_options(
@@ -121,13 +121,13 @@ def _rotated_options(
 def roi_align_rotated_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    _fill_output(output, "roi_align_rotated", input, rois, _rotated_options(*options, **named))
+    fill_output(output, "roi_align_rotated", input, rois, _rotated_options(*options, **named))
 
 
 def roi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, *options: Any, **named: Any
 ) -> None:
-    _fill_grad_x(
+    fill_grad_x(
         "roi_align_rotated", grad_output, rois, _rotated_options(*options, **named), grad_input
     )
 
@@ -139,13 +139,13 @@ def _precise_options(pooled_height: int, pooled_width: int, spatial_scale: float
 def prroi_pool_forward(
     input: Tensor, rois: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
-    _fill_output(output, "prroi_pool", input, rois, _precise_options(*options, **named))
+    fill_output(output, "prroi_pool", input, rois, _precise_options(*options, **named))
 
 
 def prroi_pool_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, *options: Any, **named: Any
 ) -> None:
-    _fill_grad_x("prroi_pool", grad_output, rois, _precise_options(*options, **named), grad_input)
+    fill_grad_x("prroi_pool", grad_output, rois, _precise_options(*options, **named), grad_input)
 
 
 def prroi_pool_coor_backward(
@@ -185,7 +185,7 @@ def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, *options: Any, **named: Any
 ) -> None:
     name, given, inputs = _deformable_call(offset, *options, **named)
-    _fill_output(output, name, input, rois, given, *inputs)
+    fill_output(output, name, input, rois, given, *inputs)
 
 
 def deform_roi_pool_backward(
@@ -199,6 +199,6 @@ def deform_roi_pool_backward(
     **named: Any,
 ) -> None:
     name, given, inputs = _deformable_call(offset, *options, **named)
-    _fill_grad_x(name, grad_output, rois, given, grad_input, *inputs)
+    fill_grad_x(name, grad_output, rois, given, grad_input, *inputs)
     if inputs:
         fill(grad_offset, _grad_regions(name, grad_output, input, rois, given, *inputs))
