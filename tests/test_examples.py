@@ -36,8 +36,9 @@ def run_example(name, figure):
     return printed
 
 
-def test_refining_finds_the_target(extras, tmp_path):
-    printed = run_example("refine_box", tmp_path / "figure.png")
+@pytest.mark.parametrize("name", ["refine_box", "fit_rotated_box"])
+def test_refining_finds_the_target(extras, tmp_path, name):
+    printed = run_example(name, tmp_path / "figure.png")
     before, after = map(float, re.search(r"IoU (\S+) -> (\S+)", printed).groups())
     assert before < 0.6
     assert after > 0.95

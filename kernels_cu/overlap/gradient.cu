@@ -77,9 +77,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Record a = read_record(p.boxes, row, p.turn), b = read_record(p.others, row, p.turn);
     const Real value = overlap(a, b, p.over_first);
     Pack<Real, 5> slopes = filled_pack<5>(is_bad(a) | is_bad(b) ? not_a_number<Real>() : 0);
-    if (value > 0) {
-      slopes = derivatives(is_first ? a : b, is_first ? b : a, value, p.over_first, is_first);
+    Record own, other;  // Choosing whole records would put them in local memory.
+#pragma unroll
+    for (int field = 0; field < FIELDS; ++field) {
+      own[field] = is_first ? a[field] : b[field], other[field] = is_first ? b[field] : a[field];
     }
+    if (value > 0) slopes = derivatives(own, other, value, p.over_first, is_first);
     slopes[4] *= p.turn;
     Given* out = (is_first ? p.grad_boxes : p.grad_others) + 5 * row;
 #pragma unroll

@@ -1,5 +1,5 @@
 """The benchmarked rows of the operators that pool no map, one file per family."""
 
-from tests.benchmarks.rows import attention, crops, overlaps
+from tests.benchmarks.rows import attention, crops, overlaps, rotated_loss
 
-ARRAY_ROWS = {**attention.ROWS, **overlaps.ROWS, **crops.ROWS}
+ARRAY_ROWS = {**attention.ROWS, **overlaps.ROWS, **rotated_loss.ROWS, **crops.ROWS}
