@@ -74,8 +74,18 @@ def _for_cpu(
     if level is not None:
         level = box_checks.whole_numbers(level, "levels", "the level", len(shapes))
         level = level if len(shapes) > 1 else None
-    coordinates = np.ascontiguousarray(joined_rows(parts, real)[:, -geometry.boxes.numbers :])
-    return HostBoxes(coordinates, image, _inspect(coordinates, level, geometry, shapes, quiet))
+    rows, kind = joined_rows(parts, real), geometry.boxes
+    coordinates = _coordinates(rows, kind)
+    if len(shapes) > 1 or not box_checks.look_right(kind, rows, geometry.scales, shapes, quiet):
+        level = _inspect(coordinates, level, geometry, shapes, quiet)
+    return HostBoxes(coordinates, image, level)
+
+
+def _coordinates(rows: HostArray, kind: BoxKind) -> HostArray:
+    """Return a dense copy of the boxes without any image column, which no caller can change."""
+    # NumPy is several times quicker at copying a box as one item than as a short row.
+    whole_boxes = rows[:, -kind.numbers :].view(f"V{kind.numbers * rows.itemsize}")
+    return whole_boxes.copy().view(rows.dtype)
 
 
 def _inspect(
@@ -111,10 +121,10 @@ def _images(form: BoxForm, images: int, kind: BoxKind) -> HostArray:
     return np.zeros(form.total, np.int64)
 
 
-def joined_rows(parts: list[HostArray], real: DType, copy: bool = True) -> HostArray:
+def joined_rows(parts: list[HostArray], real: DType) -> HostArray:
     """Return all boxes as one dense array, with any image column."""
     if len(parts) == 1:
-        rows = parts[0].astype(real, "C", copy=copy)
+        rows = parts[0].astype(real, "C", copy=False)
     else:
         flat = [p if p.ndim == 2 else p.reshape(len(p), prod(p.shape[1:])) for p in parts]
         rows = np.ascontiguousarray(np.concatenate(flat, dtype=real, casting="unsafe"))
@@ -137,13 +147,13 @@ def _checked_rows(
     quiet: bool,
 ) -> HostArray:
     """Join and check host boxes that are bound for a GPU."""
-    kind, rows = geometry.boxes, joined_rows(parts, real, copy=False)
+    kind, rows = geometry.boxes, joined_rows(parts, real)
     if has_image_column:
         box_checks.image_column(parts[0], kind, shapes[0][0])
     if level is _CHOSEN_ON_GPU:
         _check_range(rows, geometry, kind.name)
     elif not box_checks.look_right(kind, rows, geometry.scales, shapes, quiet):
-        _inspect(np.ascontiguousarray(rows[:, -kind.numbers :]), level, geometry, shapes, quiet)
+        _inspect(_coordinates(rows, kind), level, geometry, shapes, quiet)
     return rows
 
 

@@ -52,6 +52,7 @@ class Sized(torch.nn.Module):
 
 @pytest.mark.parametrize("dynamo", [True, False], ids=["default", "traced"])
 @pytest.mark.parametrize("model", [Head, Sized])
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
 def test_onnx(model, dynamo, tmp_path):
     operators, run = exported(model(), candidates(40), dynamo, tmp_path)
     assert "NonMaxSuppression" in operators
