@@ -100,7 +100,8 @@ class Cuda(Cpu):
 
     def call(self, function, *args, **kwargs):
         names = inspect.signature(function).parameters
-        moved = (*_FEATURE_LIKE, next(iter(names)))  # the first array's device decides
+        first = next(name for name in names if name != "grad_output")  # Its device decides.
+        moved = (*_FEATURE_LIKE, first)
         args = [
             self.place(value) if name in moved else value
             for name, value in zip(names, args, strict=False)
