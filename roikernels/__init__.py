@@ -1,4 +1,4 @@
-"""RoI and window pooling, deformable attention, overlaps and crops on NumPy and CuPy arrays."""
+"""Pooling, deformable attention and convolution, overlaps and crops on NumPy and CuPy arrays."""
 
 import importlib as _importlib
 import typing as _typing
@@ -21,6 +21,7 @@ if _typing.TYPE_CHECKING:
     )
     from roikernels._ops.attention import deformable_attention, deformable_attention_backward
     from roikernels._ops.backends import cpu_backend, get_num_threads, set_num_threads
+    from roikernels._ops.convolution import deformable_conv2d, deformable_conv2d_backward
     from roikernels._ops.crops import Crops, crop
     from roikernels._ops.multiscale import multiscale_roi_align, multiscale_roi_align_backward
     from roikernels._ops.overlaps import (
@@ -72,6 +73,8 @@ __all__ = [
     "crop",
     "deformable_attention",
     "deformable_attention_backward",
+    "deformable_conv2d",
+    "deformable_conv2d_backward",
     "deformable_psroi_pool",
     "deformable_psroi_pool_backward",
     "get_num_threads",
@@ -105,6 +108,7 @@ _FAMILIES = {
     "_ops.align": ["psroi_align", "roi_align"],
     "_ops.attention": ["deformable_attention"],
     "_ops.backends": ["cpu_backend", "get_num_threads", "set_num_threads"],
+    "_ops.convolution": ["deformable_conv2d"],
     "_ops.crops": ["Crops", "crop"],
     "_ops.multiscale": ["multiscale_roi_align"],
     "_ops.overlaps": ["box_iou", "box_iou_rotated", "nms", "nms_rotated"],

@@ -13,7 +13,7 @@ from roikernels._core.device import DeviceArray
 from tests import emulator
 
 _FEATURE_LIKE = ("x", "grad_output", "grad_grad_input", "offsets", "indices", "out")
-_FEATURE_LIKE += ("value", "locations", "weights", "image")
+_FEATURE_LIKE += ("value", "locations", "weights", "image", "weight", "bias", "mask")
 
 
 @cache

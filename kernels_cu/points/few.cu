@@ -54,8 +54,8 @@ struct Taps {
                    Ranks<MOST_PIXELS>& ranks) {
     int32 query = greater(number, 0);
     const int32 point = p.points.divmod(query), bits = tile.width_bits;
-    weight = convert<Real>(head.weight(query, point));
-    const Point place = locate(head.location(query, point), tile.level);
+    weight = convert<Real>(head.weight(p, query, point));
+    const Point place = locate(head.location(p, query, point), tile.level);
     const int32 x = place.x.low - tile.left, y = place.y.low - tile.top;
     across = place.x.fraction, down = place.y.fraction;
     const uint32 corner = (uint32(y) << bits) + x, alike = lanes_alike<CELL_BITS>(corner + y);

@@ -12,13 +12,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) points_list(const PointsPa
   const int32 count = p.queries * int32(p.points.value);
   const int32 first = share.run * THREADS * OWNED + threadIdx.x;
   const Head head(p, share);
-  Pack<LOCATION, 2> locations[OWNED];
+  Location locations[OWNED];
   int32 points[OWNED];
 #pragma unroll
   for (int n = 0; n < OWNED; ++n) {
     int32 query = lesser(first + n * THREADS, count - 1);
     points[n] = p.points.divmod(query);
-    locations[n] = head.location(query, points[n]);
+    locations[n] = head.location(p, query, points[n]);
   }
   levels.read(p);
   buckets.cut(p, levels);

@@ -44,10 +44,16 @@ DEVICE bool is_whole(int32 pieces, uint32 y, uint32 x, uint32 height, uint32 wid
   return pieces <= 1 && y - 1 < height - 1 && x - 1 < width - 1;
 }
 
+// Writes a pixel's gradient. A convolution's later tiles add to that of the earlier ones.
+DEVICE void write_gradient(const PointsParams& p, VALUE* out, Sums sums) {
+  if (COLUMNS && p.grid.first) add_scaled(sums, 1, convert_pack<Real>(read_pack<WIDTH>(out)));
+  store_pack(out, convert_pack<VALUE>(sums));
+}
+
 struct __align__(16) Term {
   Real upper, lower;  // the weights of its two rows
   Real across;
-  int32 query;
+  int32 row;  // of `grad`
 };
 
 struct Shared {
@@ -111,7 +117,7 @@ struct __align__(16) Piece {
     sums = is_later ? partials.of_slot(p, share.run, 0, 0)
                     : partials.of_first_piece(level, cuts, row, column, 0, 0);
     channel = p.first_channel + share.channel,
-    grad = p.grad + share.at(p, p.queries, 0) * p.channels;
+    grad = p.grad + share.at(p, rows_of(p), 0) * p.channels;
     pitch = is_later ? BUCKET_WIDTH + 1 : cuts.sums_across(level);
     out = p.out + share.at(p, p.pixels, level.start) * p.channels;
     return !is_later || (number > 0 && number < pieces);
@@ -124,19 +130,21 @@ struct __align__(16) Piece {
 
 // Sorts the points of a piece by cell. A group's four cells are consecutive.
 DEVICE void sort_piece(const PointsParams& p, const Piece& piece, Shared& shared) {
-  int32 queries[ROUNDS], places[ROUNDS];
-  Pack<LOCATION, 2> locations[ROUNDS];
+  int32 rows[ROUNDS], places[ROUNDS];
+  Location locations[ROUNDS];
   WEIGHT weights[ROUNDS];
   const auto is_real = [&](int round) { return piece.index(round) < uint32(piece.count); };
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
-    queries[n] = load_or_zero<1>(&piece.entries[piece.index(n)].number, is_real(n))[0];
+    rows[n] = load_or_zero<1>(&piece.entries[piece.index(n)].number, is_real(n))[0];
   }
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
-    const int32 point = p.points.divmod(queries[n]);
-    locations[n] = piece.head.location(queries[n], point),
-    weights[n] = piece.head.weight(queries[n], point);
+    int32 query = rows[n];
+    const int32 point = p.points.divmod(query);
+    locations[n] = piece.head.location(p, query, point),
+    weights[n] = piece.head.weight(p, query, point);
+    if (!COLUMNS) rows[n] = query;
   }
   shared.ranks.clear();
 #pragma unroll
@@ -148,7 +156,7 @@ DEVICE void sort_piece(const PointsParams& p, const Piece& piece, Shared& shared
     const int cell = (y / 2 * QUADS_ACROSS + x / 2) * 4 + y % 2 * 2 + x % 2;
     const Real weight = convert<Real>(weights[n]);
     shared.terms[n * THREADS + threadIdx.x] = {
-        weight * place.y.weight(0), weight * place.y.weight(1), place.x.fraction, queries[n]};
+        weight * place.y.weight(0), weight * place.y.weight(1), place.x.fraction, rows[n]};
     places[n] = shared.ranks.count(is_real(n), cell, lanes_alike<CELL_BITS>(cell)) * CELLS + cell;
   }
   __syncthreads();
@@ -175,11 +183,11 @@ DEVICE void sum_cells(const GRAD* grad, int32 step, const Shared& shared, Sums (
 #pragma unroll
       for (int n = 0; n < UNROLL; ++n) {
         terms[n] = shared.terms[shared.order[n ? lesser(first + n, end - 1) : first]];
-        rows[n] = load_pack<WIDTH>(row_of(grad, terms[n].query, step));
+        rows[n] = load_pack<WIDTH>(row_of(grad, terms[n].row, step));
       }
 #pragma unroll
       for (int n = 0; n < UNROLL; ++n) {
-        const auto [upper, lower, across, query] = terms[n];
+        const auto [upper, lower, across, row] = terms[n];
 #pragma unroll
         for (int tap = 0; tap < 4; ++tap) {
           const Real weight = (tap / 2 ? lower : upper) * (tap % 2 ? across : 1 - across);
@@ -218,7 +226,8 @@ DEVICE void join_groups(Shared& shared, Sums (&sums)[3][3]) {
 }
 
 // Writes the pixels that a group has joined: its first 2 × 2, and at the bucket's ends the rest.
-DEVICE void write_pixels(const Piece& piece, int32 channel, int32 step, const Sums (&sums)[3][3]) {
+DEVICE void write_pixels(const PointsParams& p, const Piece& piece, int32 channel, int32 step,
+                         const Sums (&sums)[3][3]) {
   const int group = threadIdx.x / LANES;
 #pragma unroll
   for (int n = 0; n < 9; ++n) {
@@ -230,7 +239,7 @@ DEVICE void write_pixels(const Piece& piece, int32 channel, int32 step, const Su
     if (!is_own || !is_reached) continue;
     if (is_whole(piece.pieces, y, x, piece.height, piece.width)) {
       VALUE* out = row_of(piece.out + channel, row * piece.level.width + column, step);
-      store_pack(out, convert_pack<VALUE>(sums[n / 3][n % 3]));
+      write_gradient(p, out, sums[n / 3][n % 3]);
     } else {
       store_pack(row_of(piece.sums + channel % SLICE, y * piece.pitch + x, ROW),
                  sums[n / 3][n % 3]);
@@ -254,7 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) points_pieces(cons
     Sums sums[3][3] = {};
     sum_cells(piece.grad + lesser(channel, p.channels - WIDTH), step, shared, sums);
     join_groups(shared, sums);
-    if (channel < p.channels) write_pixels(piece, channel, step, sums);
+    if (channel < p.channels) write_pixels(p, piece, channel, step, sums);
     if (!STRIDES) return;
     __syncthreads();
   }
@@ -288,10 +297,12 @@ DEVICE void merge_pixel(const PointsParams& p, const Partials& partials, const i
       }
     }
   }
-  store_pack(out, convert_pack<VALUE>(total));
+  write_gradient(p, out, total);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) points_merge(const PointsParams p) {
+// Left to itself, the compiler would spill a convolution's to fit more blocks.
+extern "C" __global__ void __launch_bounds__(THREADS, COLUMNS ? 6 : 0)
+    points_merge(const PointsParams p) {
   __shared__ Levels levels;
   __shared__ Buckets buckets;
   levels.read(p);

@@ -5,29 +5,7 @@
 // their channels to the dots of every one of those points, and each gets its own point's totals.
 // Its macros are those of points.cuh, and:
 //   UNROLL, BLOCKS  the points whose loads are in flight together, and the blocks to fit on an SM
-#include "points.cuh"
-
-// Adds the group's sum of each of `parts` to `dots`. Each step halves the sums that a lane keeps.
-DEVICE void add_up(Pack<Real, 4> parts, Pack<Real, 4>& dots) {
-  constexpr int KEPT = LANES < 4 ? 4 / LANES : 1;
-  int first = 0;
-#pragma unroll
-  for (int step = 1, kept = 2; step < LANES; step *= 2, kept /= 2) {
-    const bool is_upper = threadIdx.x & step;
-    if (!kept) parts[0] += __shfl_xor_sync(ALL_LANES, parts[0], step);
-#pragma unroll
-    for (int n = 0; n < kept; ++n) {
-      const Real lower = parts[n], upper = parts[n + kept];
-      parts[n] =
-          (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, step);
-    }
-    first += is_upper * kept;
-  }
-#pragma unroll
-  for (int n = 0; n < KEPT; ++n) {
-    if (threadIdx.x % LANES < 4) dots[first + n] = parts[n] + (ONE_SLICE ? 0 : dots[first + n]);
-  }
-}
+#include "dots.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     point_gradients(const PointsParams p) {
@@ -69,33 +47,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll
         for (int n = 0; n < UNROLL; ++n) {
           const auto pixels = read_pack<4>(tap_pixels[slot(some + n)].at);
-#pragma unroll
-          for (int tap = 0; tap < 4; ++tap) {
-            const auto row = load_row(head + channel, is_there ? pixels[tap] : -1, step);
-#pragma unroll
-            for (int c = 0; c < WIDTH; ++c) parts[n][tap] += grad[c] * row[c];
-          }
+          add_dots(parts[n], grad, head + channel, pixels, step, is_there);
         }
 #pragma unroll
-        for (int n = 0; n < UNROLL; ++n) add_up(parts[n], tap_dots[slot(some + n)]);
+        for (int n = 0; n < UNROLL; ++n) add_up(parts[n], tap_dots[slot(some + n)], ONE_SLICE);
       }
     }
     __syncwarp();
-    auto dots = read_pack<4>(tap_dots[slot(lane)].at);
+    const auto dots = read_pack<4>(tap_dots[slot(lane)].at);
     if (query >= p.queries || first + lane >= points) continue;
-#pragma unroll
-    for (int tap = 0; tap < 4; ++tap)
-      dots[tap] = own_pixels[tap] < 0 ? 0 : dots[tap];  // even for a NaN in `grad`
-    const Real left = place.x.weight(0), right = place.x.weight(1);
-    const Real top = place.y.weight(0), bottom = place.y.weight(1);
-    const Real upper = dots[0] * left + dots[1] * right, lower = dots[2] * left + dots[3] * right;
-    if (p.grad_weights) p.grad_weights[sample] = convert<WEIGHT>(upper * top + lower * bottom);
+    const Slopes slopes(dots, own_pixels, place, weight);
+    if (p.grad_weights) p.grad_weights[sample] = convert<WEIGHT>(slopes.weight);
     if (p.grad_locations) {
-      const Real across = (dots[1] - dots[0]) * top + (dots[3] - dots[2]) * bottom;
-      const Real scale = weight + (right + bottom) * 0;  // a NaN location spoils both
-      const Pack<Real, 2> slopes = {
-          {across * scale * level.width, (lower - upper) * scale * level.height}};
-      store_pack(p.grad_locations + 2 * sample, convert_pack<LOCATION>(slopes));
+      const Pack<Real, 2> scaled = {{slopes.x * level.width, slopes.y * level.height}};
+      store_pack(p.grad_locations + 2 * sample, convert_pack<LOCATION>(scaled));
     }
   }
 }

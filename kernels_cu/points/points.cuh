@@ -1,5 +1,5 @@
-// Holds what the kernels of deformable attention share: their parameters, the levels, and a point's
-// taps.
+// Holds what the kernels of deformable attention and convolution share: their parameters, the
+// levels, and a point's taps.
 //
 // A head is the D channels of one of an image's M heads. Each of its Q queries has T points. A
 // group of LANES threads works on one query or pixel, with WIDTH channels in each lane. A
@@ -7,6 +7,9 @@
 //
 // Macros, from _cuda/points.py:
 //   VALUE, GRAD, LOCATION, WEIGHT  the types of those arrays, and of their gradients
+//   COLUMNS                        whether it is a convolution. `locations` and `weights` are then
+//                                  its offsets and mask, and each point has a row of `grad`, as
+//                                  _core/points.py describes.
 //   ONE_SLICE                      whether a slice is exactly the head
 //   LANES, WIDTH, THREADS          as above, and the threads of a block
 #pragma once
@@ -27,6 +30,13 @@ struct Shapes {
   int32 end_point[MOST_LEVELS];
 };
 
+// Says where a convolution's taps lie before they are moved. Each pair is y, then x.
+struct Grid {
+  Divisor width, kernel_width;
+  int32 stride[2], padding[2], dilation[2];
+  int32 first, plane;  // the output pixel of the first query, and how many an image has
+};
+
 struct PointsParams {
   const VALUE* value;         // (N, S, M, D)
   const LOCATION* locations;  // (N, Q, M, T, 2)
@@ -43,7 +53,13 @@ struct PointsParams {
   int32 first_block, pixels, channels, queries;
   int32 buckets, rows, first_channel;  // with sorted points, `sums` is (N, M, slices, rows, ROW)
   Shapes shapes;
+  Grid grid;
 };
+
+// Returns how many rows of `grad` a head has.
+DEVICE int32 rows_of(const PointsParams& p) {
+  return COLUMNS ? p.queries * int32(p.points.value) : p.queries;
+}
 
 // A block has a run of queries, entries or tiles of one head, so that they share the L1 cache.
 struct Share {
@@ -112,7 +128,7 @@ struct Axis {
   Real fraction;
 
   DEVICE static Real position(Real location, int32 side) {
-    return sub(mul(location, Real(side)), Real(0.5));
+    return COLUMNS ? location : sub(mul(location, Real(side)), Real(0.5));
   }
   DEVICE Axis(Real location, int32 side) {
     Real position = Axis::position(location, side);
@@ -135,7 +151,35 @@ struct Point {
   }
 };
 
+using Location = Pack<Select<COLUMNS, Real, LOCATION>, 2>;
+
 // Reads the points of one head.
+#if COLUMNS
+struct Head {
+  int64 first_plane;  // of the mask
+
+  Head() = default;
+  DEVICE Head(const PointsParams& p, const Share& share)
+      : first_plane(share.at(p, 1, 0) * p.points.value) {}
+  // Returns a point's index in the mask.
+  DEVICE int64 at(const PointsParams& p, int32 query, int32 point) const {
+    return (first_plane + point) * p.grid.plane + (p.grid.first + query);
+  }
+  DEVICE Location location(const PointsParams& p, int32 query, int32 point) const {
+    const Grid& grid = p.grid;
+    int32 row = grid.first + query;
+    const LOCATION* offset = p.locations + 2 * at(p, query, point) - row;
+    const int32 column = grid.width.divmod(row), tap = grid.kernel_width.divmod(point);
+    const int32 y = row * grid.stride[0] - grid.padding[0] + point * grid.dilation[0];
+    const int32 x = column * grid.stride[1] - grid.padding[1] + tap * grid.dilation[1];
+    return {{Real(x) + convert<Real>(load(offset + grid.plane)),
+             Real(y) + convert<Real>(load(offset))}};
+  }
+  DEVICE WEIGHT weight(const PointsParams& p, int32 query, int32 point) const {
+    return p.weights ? load(p.weights + at(p, query, point)) : convert<WEIGHT>(1.0f);
+  }
+};
+#else
 struct Head {
   const LOCATION* locations;
   const WEIGHT* weights;
@@ -146,15 +190,16 @@ struct Head {
     const int64 first = share.at(p, p.queries, 0) * p.points.value;
     locations = p.locations + 2 * first, weights = p.weights + first;
   }
-  DEVICE Pack<LOCATION, 2> location(uint32 query, uint32 point) const {
+  DEVICE Location location(const PointsParams&, uint32 query, uint32 point) const {
     return load_pack<2>(locations + 2 * (query * step + point));
   }
-  DEVICE WEIGHT weight(uint32 query, uint32 point) const {
+  DEVICE WEIGHT weight(const PointsParams&, uint32 query, uint32 point) const {
     return load(weights + (query * step + point));
   }
 };
+#endif
 
-DEVICE Point locate(Pack<LOCATION, 2> given, const Level& level, bool is_wrong = false) {
+DEVICE Point locate(Location given, const Level& level, bool is_wrong = false) {
   const auto location = convert_pack<Real>(given);
   return {Axis(is_wrong ? not_a_number<Real>() : location[0], level.width),
           Axis(location[1], level.height)};

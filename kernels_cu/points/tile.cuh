@@ -57,7 +57,7 @@ struct __align__(16) Tile {
     __syncthreads();
   }
 
-  DEVICE bool is_reached_from(Pack<LOCATION, 2> location) const {
+  DEVICE bool is_reached_from(Location location) const {
     const Real x = Axis::position(convert<Real>(location[0]), level.width);
     const Real y = Axis::position(convert<Real>(location[1]), level.height);
     return (x >= Real(left - 1)) & (x < Real(left + width)) & (y >= Real(top - 1)) &
@@ -72,14 +72,14 @@ DEVICE int collect(const PointsParams& p, const Head& head, const Tile tile, int
   const int32 count = p.queries * tile.points, lane = threadIdx.x % WARP;
   int queued = 0;
   while (next - lane < count) {
-    Pack<LOCATION, 2> locations[AHEAD];
+    Location locations[AHEAD];
     int32 numbers[AHEAD];
 #pragma unroll
     for (int n = 0; n < AHEAD; ++n) {
       const int32 index = lesser(next + n * THREADS, count - 1),
                   query = __umulhi(4 * index, tile.inverse);
       const int32 point = tile.first_point + index - query * tile.points;
-      locations[n] = head.location(query, point),
+      locations[n] = head.location(p, query, point),
       numbers[n] = query * int32(p.points.value) + point;
     }
 #pragma unroll

@@ -99,6 +99,9 @@ class Backend(Protocol[A]):
     def zero(self, target: A) -> None:
         """Fill a dense array with zeros."""
 
+    def multiply(self, a: A | None, b: A, out: A, addend: A | None) -> None:
+        """Set `out` to `a @ b + addend`, as `_core/products.py` describes."""
+
     def roi_engine(self, job: RoiJob) -> RoiEngine[A]:
         """Prepare the boxes, once for all directions."""
 

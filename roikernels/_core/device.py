@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from roikernels._core.products import Multiply
+
 Shape = tuple[int, ...]
 # Strides are in bytes. None means C order, which frameworks allocate fastest.
 Strides = Shape | None
@@ -44,6 +46,8 @@ class Runtime(ABC):
     """A runtime allocates on one device and launches on its current stream, for one framework."""
 
     device: int
+    # This is the matrix product of the framework's own library, if there is one.
+    multiply: Multiply | None = None
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> "DeviceArray":

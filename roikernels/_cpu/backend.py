@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from roikernels._core import products
 from roikernels._core.backend import Batch, HostBoxes, RoiEngine, RoiJob
 from roikernels._core.crop import CropEngine
 from roikernels._core.device import DType, HostArray, Shape
@@ -51,6 +52,10 @@ class CpuBackend:
 
     def zero(self, target: HostArray) -> None:
         target.fill(0)
+
+    @quietly
+    def multiply(self, a: Any, b: HostArray, out: HostArray, addend: Any) -> None:
+        products.multiply(np.matmul, np.asarray, a, b, out, addend)
 
     @contextmanager
     def summing(self, target: HostArray, dtype: DType) -> Iterator[HostArray]:

@@ -84,6 +84,18 @@ def load_cupy() -> Any:
     return cupy
 
 
+@cache
+def require_cublas() -> None:
+    """Raise an error that says what to install, unless CuPy can load its matrix product."""
+    try:
+        load_cupy().cuda.cublas  # noqa: B018 - CuPy loads the library at this first use.
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(
+            f"deformable_conv2d multiplies with cuBLAS, which CuPy could not load ({error}). "
+            f"{_INSTALL}"
+        ) from error
+
+
 def _is_too_old(version: str) -> bool:
     """Return whether a version precedes 14.1, the first that can pass a struct to a kernel.
 

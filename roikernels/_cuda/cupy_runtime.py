@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roikernels._core import products
 from roikernels._core.device import (
     DeviceArray,
     DType,
@@ -24,7 +25,7 @@ from roikernels._core.device import (
     Shape,
     Strides,
 )
-from roikernels._cuda.compiler import load_cupy, load_function
+from roikernels._cuda.compiler import load_cupy, load_function, require_cublas
 from roikernels._cuda.cupy_private import BorrowedStream, linear_launch
 
 _HOST_TO_DEVICE = 1  # This is cudaMemcpyHostToDevice.
@@ -132,6 +133,23 @@ class CupyRuntime(Runtime):
         pinned = self._cupy.cuda.alloc_pinned_memory(size)
         event = self._cupy.cuda.Event(disable_timing=True)
         return _Staging(pinned.ptr, memoryview(pinned).cast("B"), event)
+
+    def multiply(self, a: Any, b: Any, out: Any, addend: Any) -> None:
+        require_cublas()
+        with self._cupy.cuda.Device(self.device):
+            products.multiply(self._matmul, self._as_cupy, a, b, out, addend)
+
+    def _as_cupy(self, view: DeviceArray) -> Any:
+        memory = view.owner.data + (view.pointer - view.owner.data.ptr)
+        return self._ndarray(view.shape, view.dtype, memory, view.strides)
+
+    def _matmul(self, a: Any, b: Any, out: Any = None) -> Any:
+        if a.dtype.name != "bfloat16":
+            return self._cupy.matmul(a, b, out=out)
+        product = a.astype(np.float32) @ b.astype(np.float32)  # CuPy has none of bfloat16.
+        if out is not None:
+            out[...] = product
+        return product
 
     def launch(self, launch: Launch, parameters: ctypes.Structure) -> None:
         self.launcher([(launch, parameters)])((launch.grid[0], launch.shared_bytes))

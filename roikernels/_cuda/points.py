@@ -1,15 +1,16 @@
-"""This engine runs deformable attention with the kernels of kernels_cu/points/.
+"""This engine runs deformable attention and convolution with the kernels of kernels_cu/points/.
 
 The value's gradient is gathered in one of two ways. With few points, as under a decoder, each tile
 of pixels tries them all. With many, they are first sorted into buckets, which are patches of a
-level.
+level. A convolution's are always sorted, since only that way shares its many channels among blocks.
 """
 
 from itertools import accumulate
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 from roikernels._core.device import DeviceArray, DType, Fields, Runtime
-from roikernels._core.points import PointGradients, PointsJob
+from roikernels._core.points import ColumnsJob, PointGradients, PointsJob
 from roikernels._core.types import INT32
 from roikernels._cuda import copying
 from roikernels._cuda.launching import (
@@ -44,15 +45,18 @@ class Problem(NamedTuple):
     types: tuple[DType, DType, DType, DType]  # They are of the value, grad, locations and weights.
     channels: int
     aligned_to: int
+    is_convolution: bool = False
 
     def defines(self, threads: int, unroll: int, blocks: int) -> Defines:
         """Return the macros of points.cuh, and those of a kernel's loads and registers."""
         value, grad = self.types[:2]
         width = vector_width(max(value.itemsize, grad.itemsize), self.aligned_to, self.channels)
-        lanes = min(power_of_two_at_least(self.channels // width), tuning.MOST_LANES)
+        most = WARP if self.is_convolution else tuning.MOST_LANES
+        lanes = min(power_of_two_at_least(self.channels // width), most)
         names = "VALUE", "GRAD", "LOCATION", "WEIGHT"
         defines: Defines = dict(zip(names, map(c_type, self.types), strict=True))
         defines.update(THREADS=threads, LANES=lanes, WIDTH=width, UNROLL=unroll)
+        defines["COLUMNS"] = int(self.is_convolution)
         # Sums of doubles or of eight halves take twice the registers.
         is_heavy = value.itemsize == 8 or width == 8
         defines["BLOCKS"] = max(blocks * 3 // 4 if is_heavy else blocks, 1)
@@ -86,7 +90,7 @@ def plan_queries(problem: Problem, backward: bool, are_few: bool) -> Step:
     return Step(plan, threads // lanes, ceil_div(problem.channels, lanes * width))
 
 
-def shared_fields(job: PointsJob, locations: DeviceArray, weights: DeviceArray) -> Fields:
+def shared_fields(job: PointsJob, locations: DeviceArray, weights: DeviceArray | None) -> Fields:
     """Return the fields that every kernel takes."""
     shapes: Fields = {"levels": len(job.points), "end_point": tuple(accumulate(job.points))}
     if isinstance(table := job.shapes, DeviceArray):
@@ -96,7 +100,7 @@ def shared_fields(job: PointsJob, locations: DeviceArray, weights: DeviceArray) 
         shapes["sizes"] = tuple([n for size in table for n in size])
     return {
         "locations": locations.pointer,
-        "weights": weights.pointer,
+        "weights": weights and weights.pointer,
         "heads": divisor(job.heads),
         "points": divisor(sum(job.points)),
         "pixels": job.pixels,
@@ -273,8 +277,32 @@ def _has_few_queries(job: PointsJob) -> bool:
     return job.images * job.queries * job.heads <= gpu.MULTIPROCESSORS * tuning.FEW_HEADS
 
 
+@planned
+def plan_samples(problem: Problem, name: str) -> Step:
+    """Plan a convolution's columns, or the gradients of its offsets and mask."""
+    defines = problem.defines(*tuning.SAMPLES)
+    lanes = int(defines["LANES"])
+    defines["UNROLL"] = unroll = min(int(defines["UNROLL"]), lanes)
+    return Step(Plan("points/columns.cu", name, defines), tuning.SAMPLES[0] // lanes * unroll)
+
+
+def _as_points(
+    job: ColumnsJob, value: DeviceArray, moves: list[Any], columns: DeviceArray
+) -> tuple[PointsJob, Problem, Fields]:
+    """Describe a tile of a convolution as attention on one level."""
+    (offsets, mask), grid = moves, job.grid
+    sizes = job.images, prod(job.sides), job.heads, job.channels, job.queries
+    points = PointsJob(*sizes, (prod(grid.kernel),), (job.sides,), job.real)
+    types = value.dtype, columns.dtype, offsets.dtype, (mask or offsets).dtype
+    fields = shared_fields(points, offsets, mask)
+    divisors = divisor(grid.size[1]), divisor(grid.kernel[1])
+    fields["grid"] = *divisors, grid.stride, grid.padding, grid.dilation, job.first, prod(grid.size)
+    # The vectors' width sets the order of a dot, so it must not depend on an address.
+    return points, Problem(types, job.channels, VECTOR_BYTES, True), fields
+
+
 class PointsEngine:
-    """This runs deformable attention and its gradients on one runtime."""
+    """This runs both operators' sampling and its gradients on one runtime."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -322,3 +350,43 @@ class PointsEngine:
             are_few = job.queries * max(job.points) <= tuning.FEW_POINTS
             launch = _value_gradient_unsorted if are_few else _value_gradient_sorted
             launch(self.runtime, job, problem, gradients.value, fields)
+
+    def sample(
+        self, job: ColumnsJob, value: DeviceArray, moves: list[Any], columns: DeviceArray
+    ) -> None:
+        self._each_sample("points_sample", job, value, moves, columns, {"out": columns.pointer})
+
+    def sample_gradients(
+        self,
+        job: ColumnsJob,
+        value: DeviceArray,
+        moves: list[Any],
+        grad: DeviceArray,
+        gradients: list[Any],
+    ) -> None:
+        offsets, mask = [array and array.pointer for array in gradients]
+        own = {"grad": grad.pointer, "grad_locations": offsets, "grad_weights": mask}
+        self._each_sample("points_sample_gradients", job, value, moves, grad, own)
+
+    def _each_sample(
+        self,
+        name: str,
+        job: ColumnsJob,
+        value: DeviceArray,
+        moves: list[Any],
+        columns: DeviceArray,
+        own: Fields,
+    ) -> None:
+        """Launch a kernel of columns.cu, with its `own` fields."""
+        value = _aligned(self.runtime, value, alignment(job.channels * value.dtype.itemsize))
+        points, problem, fields = _as_points(job, value, moves, columns)
+        fields.update(own, value=value.pointer)
+        plan_samples(problem, name).launch(
+            self.runtime, points, job.queries * points.points[0], fields
+        )
+
+    def spread(
+        self, job: ColumnsJob, moves: list[Any], grad: DeviceArray, sums: DeviceArray
+    ) -> None:
+        points, problem, fields = _as_points(job, sums, moves, grad)
+        _value_gradient_sorted(self.runtime, points, problem, sums, fields | {"grad": grad.pointer})

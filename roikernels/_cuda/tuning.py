@@ -344,7 +344,7 @@ class window:
 
 
 class points:
-    """These tune deformable attention."""
+    """These tune deformable attention and convolution."""
 
     # Eight lanes of 16 bytes read a whole cache line, and leave registers for their points' dots.
     MOST_LANES = 8
@@ -356,6 +356,8 @@ class points:
     FEW_QUERIES = (64, 4, 8)
     # Queries are few up to this many of their heads for each multiprocessor.
     FEW_HEADS = 160
+    # This is the same triple for a convolution's samples.
+    SAMPLES = (256, 2, 4)
 
     # Up to this many points on one level of a head, it is quicker for every tile to try them all
     # than to sort them. points/tile.cuh needs fewer than 2^15.

@@ -3,6 +3,7 @@
 from roikernels._ops import attention, crops, overlaps
 from roikernels._ops.adaptive import ADAPTIVE_AVG_POOL, ADAPTIVE_MAX_POOL
 from roikernels._ops.align import PSROI_ALIGN, ROI_ALIGN
+from roikernels._ops.convolution import DEFORMABLE_CONV2D
 from roikernels._ops.multiscale import MULTISCALE_ROI_ALIGN
 from roikernels._ops.perspective import ROI_PERSPECTIVE_TRANSFORM
 from roikernels._ops.prroi import PRROI_POOL
@@ -31,6 +32,7 @@ OPERATORS = {  # These pool a map.
     )
 }
 ARRAY_OPERATORS: dict[str, ArrayOperator] = {
-    operator.name: operator for operator in (*attention.RECORDS, *overlaps.RECORDS, *crops.RECORDS)
+    operator.name: operator
+    for operator in (*attention.RECORDS, DEFORMABLE_CONV2D, *overlaps.RECORDS, *crops.RECORDS)
 }
 RECORDS: dict[str, Record] = {**OPERATORS, **ARRAY_OPERATORS}

@@ -29,6 +29,7 @@ class ShapeOnly(Runtime):
     def launch(self, *arguments: Any) -> None:
         pass
 
+    multiply = launch
     points = overlap = crop = roi_engine
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ from roikernels._ops.crops import Crops
 from roikernels._ops.perspective import Rectified
 from roikernels._ops.sliding import Padding
 from roikernels._ops.window_call import Sizes
-from roikernels.torch._ops import attention, calls, crops, overlaps
+from roikernels.torch._ops import attention, calls, convolution, crops, overlaps
 from roikernels.torch._ops.private import register_result
 
 Indices = Tensor | Sequence[int] | None
@@ -360,6 +360,33 @@ def deformable_attention(
     torch.Size([2, 100, 256])
     """
     return attention.attend(value, shapes, locations, weights, points_per_level)
+
+
+def deformable_conv2d(
+    x: Tensor,
+    offsets: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Run `roikernels.deformable_conv2d` on tensors.
+
+    All five tensors have gradients. Under autocast each keeps its type, so the result has that of
+    `x`. The products are `torch.matmul`'s, and follow its threads and precision settings.
+
+    Examples
+    --------
+    >>> import torch, roikernels.torch as rkt
+    >>> x, weight = torch.rand(2, 8, 10, 12), torch.rand(16, 8, 3, 3, requires_grad=True)
+    >>> offsets, mask = torch.randn(2, 18, 10, 12), torch.rand(2, 9, 10, 12)
+    >>> rkt.deformable_conv2d(x, offsets, weight, mask=mask, padding=1).shape
+    torch.Size([2, 16, 10, 12])
+    """
+    return convolution.convolve(x, offsets, weight, bias, mask, (stride, padding, dilation))
 
 
 def box_iou(boxes: Tensor, others: Any, *, paired: bool = False, over: str = "union") -> Tensor:

@@ -19,7 +19,7 @@ from tests.benchmarks import inference_peers, runtimes, torch_peers
 from tests.benchmarks.boxes import Boxes
 from tests.benchmarks.homographies import output_corners, rotated_matrices
 from tests.benchmarks.odd_rows import batch_of, between, pick
-from tests.benchmarks.rows import attention, crops, overlaps
+from tests.benchmarks.rows import attention, convolution, crops, overlaps
 from tests.benchmarks.workloads import LAYOUTS, Data, noise
 
 VIEWS = {
@@ -283,6 +283,7 @@ FAMILIES = {
 # Those of the operators that pool no map, with the most calls of each.
 OTHER_FAMILIES = {
     attention: (20, {}),
+    convolution: (16, {}),
     overlaps: (None, {}),
     crops: (None, {"tolerance": crops.ROWS["pose"].peers[0].tolerance}),
 }

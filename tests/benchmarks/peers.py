@@ -67,7 +67,8 @@ _OPENCV = _on_cpu("opencv", inference_peers.opencv, tolerance=1 / 32 + 1 / 255)
 def peers_of(case, device):
     row = case.row
     if case.name in ARRAY_ROWS:
-        return {peer.name: peer for peer in row.peers if device in peer.devices}
+        peers = [peer for peer in row.peers if peer.uses_torch or case.direction == "forward"]
+        return {peer.name: peer for peer in peers if device in peer.devices}
     peers = [*_PEERS[row.operator], *[_OPENCV] * (row.dtype == "uint8")]
     if case.direction == "backward":
         peers = [peer for peer in peers if peer.uses_torch and as_list(row.wrt) == ["x"]]

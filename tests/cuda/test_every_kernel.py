@@ -9,6 +9,7 @@ from roikernels._cuda.backend import CudaBackend
 from roikernels._cuda.compiler import KERNEL_FOLDER
 from roikernels._cuda.launching import TYPE_NAMES
 from tests.attention import kernels as attention
+from tests.convolution import kernels as convolution
 from tests.crops import kernels as crops
 from tests.cuda.nvrtc import compile_kernel
 from tests.cuda.recording import Recorder, launches_of
@@ -45,6 +46,7 @@ CALLS = [
     copies,
     *MAXIMA,
     *attention.CALLS,
+    *convolution.CALLS,
     *overlaps.CALLS,
     *crops.CALLS,
     *WORKLOADS.values(),

@@ -46,7 +46,7 @@ def test_a_pooler_becomes_mmcv_s_own_node(ops, name, options, rois, node, ratio)
     assert {each.op_type for each in graph.node if each.domain or "Roi" in each.op_type} == {node}
 
 
-def test_a_convolution_can_be_the_first_to_import_torchvision(ops):
+def test_a_convolution_becomes_mmcvs_own_node(ops):
     code = (
         "import io, sys, torch, roikernels.torch.mmcv; roikernels.torch.mmcv.install()\n"
         "from mmcv.ops import DeformConv2dPack\n"

@@ -370,10 +370,15 @@ def test_a_new_deformable_convolution_is_a_plain_one_under_autocast(ops, name):
     assert all(parameter.grad.any() for parameter in layer.parameters())
 
 
-def test_deformable_convolution_without_torchvision(ops, monkeypatch):
+def test_deformable_convolution_needs_no_torchvision_and_survives_nan(ops, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(NotImplementedError, match=r"deform_conv2d.*pip install torchvision"):
-        ops.DeformConv2dPack(1, 1, 1)(torch.ones(1, 1, 2, 2))
+    layer, x = ops.ModulatedDeformConv2dPack(4, 4, 3, padding=1), torch.ones(2, 4, 8, 8)
+    x[1, 0, 3, 3] = torch.nan  # This makes NaN offsets, as in a run that diverges.
+    output = layer(x.requires_grad_())
+    output.sum().backward()
+    assert output[1].isnan().any()
+    assert output[0].isfinite().all()
+    assert x.grad[0].isfinite().all()
 
 
 def test_whatever_is_not_served_names_itself(ops):

@@ -7,6 +7,8 @@ the geometry's type, in which pixels are chosen. Boxes are taken to be valid.
 
 from .attention import deformable_attention as deformable_attention
 from .attention import deformable_attention_backward as deformable_attention_backward
+from .convolution import deformable_conv2d as deformable_conv2d
+from .convolution import deformable_conv2d_backward as deformable_conv2d_backward
 from .crops import crop as crop
 from .linear import backward_of, forward_of
 from .maxima import maximum_backward_of, maximum_of

@@ -53,13 +53,13 @@ class Scratch(NamedTuple):
 
 
 @primitive
-def _narrowed(vector: Any) -> Any:
+def narrowed(vector: Any) -> Any:
     """Add a vector's halves until it has LANES."""
     return VectorType(vector.dtype, LANES), lambda _, builder, a: fold(builder, a, LANES)
 
 
 @inline
-def _first(count: int, chosen: Vector, other: Vector, like: HostArray) -> Vector:
+def first_lanes(count: int, chosen: Vector, other: Vector, like: HostArray) -> Vector:
     """Return `count` lanes of `chosen`, then `other`. Only a narrow vector passes a row's end."""
     is_ragged = width(chosen) == LANES
     return where(lane_numbers(chosen, like) < count, chosen, other) if is_ragged else chosen
@@ -87,8 +87,8 @@ def _flush(scratch: Scratch, pixel: int, line: int, end: int, row: int, zero: Ve
             earlier = stored if get(scratch.is_flushed, each) else zero
             total, count = earlier + sums, (each + 1) * row - at
             error = where(total * 0 == 0, sums - (total - earlier), zero)
-            store(scratch.totals, at, _first(count, total, stored, scratch.sums))
-            store(scratch.sums, at, _first(count, error, sums, scratch.sums))
+            store(scratch.totals, at, first_lanes(count, total, stored, scratch.sums))
+            store(scratch.sums, at, first_lanes(count, error, sums, scratch.sums))
         if each < end:
             assign(scratch.is_flushed, each, 1)
 
@@ -110,6 +110,22 @@ def _finish_dots(dots: HostArray, zero: Vector) -> None:
 
 
 @inline
+def point_gradients(dots: HostArray, numbers: HostArray, zero: Vector) -> tuple[Vector, ...]:
+    """Return the gradients of a group's x, y and weights, from the terms of its taps' dots."""
+    _finish_dots(dots, zero)
+    tap = LANES * LANES
+    a, b = load(dots, 0, zero), load(dots, tap, zero)
+    c, d = load(dots, 2 * tap, zero), load(dots, 3 * tap, zero)
+    left, right = load(numbers, taps.LEFT, zero), load(numbers, taps.RIGHT, zero)
+    top, bottom = load(numbers, taps.TOP, zero), load(numbers, taps.BOTTOM, zero)
+    upper, lower = a * left + b * right, c * left + d * right
+    x = (b * top + d * bottom) * load(numbers, taps.HAS_RIGHT, zero)
+    x = x - (a * top + c * bottom) * load(numbers, taps.HAS_LEFT, zero)
+    y = lower * load(numbers, taps.HAS_BOTTOM, zero) - upper * load(numbers, taps.HAS_TOP, zero)
+    return x, y, upper * top + lower * bottom
+
+
+@inline
 def _write_point_gradients(
     scratch: Scratch,
     grad_locations: HostArray,
@@ -118,19 +134,10 @@ def _write_point_gradients(
     count: int,
     zero: Vector,
 ) -> None:
-    _finish_dots(scratch.dots, zero)
-    dots, numbers, tap = scratch.dots, scratch.numbers, LANES * LANES
-    a, b = load(dots, 0, zero), load(dots, tap, zero)
-    c, d = load(dots, 2 * tap, zero), load(dots, 3 * tap, zero)
-    left, right = load(numbers, taps.LEFT, zero), load(numbers, taps.RIGHT, zero)
-    top, bottom = load(numbers, taps.TOP, zero), load(numbers, taps.BOTTOM, zero)
-    upper, lower = a * left + b * right, c * left + d * right
+    x, y, weight = point_gradients(scratch.dots, scratch.numbers, zero)
     if grad_weights.size:
-        store(grad_weights, at, upper * top + lower * bottom, count)
+        store(grad_weights, at, weight, count)
     if grad_locations.size:
-        x = (b * top + d * bottom) * load(numbers, taps.HAS_RIGHT, zero)
-        x = x - (a * top + c * bottom) * load(numbers, taps.HAS_LEFT, zero)
-        y = lower * load(numbers, taps.HAS_BOTTOM, zero) - upper * load(numbers, taps.HAS_TOP, zero)
         first, second = interleaved(x, y)
         store(grad_locations, 2 * at, first, 2 * count)
         if 2 * count > LANES:
@@ -141,13 +148,16 @@ def _write_point_gradients(
 def _dot(scratch: Scratch, origin: int, row: int, lane: int, tap: int, zero: Vector) -> None:
     at = (get(scratch.pixels, tap * LANES + lane) - origin) * row
     terms = load(scratch.value, at, zero) * load(scratch.grad, 0, zero)
-    terms, channel = _first(row, terms, zero, scratch.sums), width(zero)
+    terms, channel = first_lanes(row, terms, zero, scratch.sums), width(zero)
     while channel < row:
         more = fma(
             load(scratch.value, at + channel, zero), load(scratch.grad, channel, zero), terms
         )
-        terms, channel = _first(row - channel, more, terms, scratch.sums), channel + width(zero)
-    store(scratch.dots, (tap * LANES + lane) * LANES, _narrowed(terms))
+        terms, channel = (
+            first_lanes(row - channel, more, terms, scratch.sums),
+            channel + width(zero),
+        )
+    store(scratch.dots, (tap * LANES + lane) * LANES, narrowed(terms))
 
 
 @inline
@@ -155,7 +165,7 @@ def _add(scratch: Scratch, origin: int, row: int, channel: int, entry: int, grad
     at = (get(scratch.pixels, entry) - origin) * row + channel
     earlier = load(scratch.sums, at, grad)
     sums = fma(grad, get(scratch.numbers, entry), earlier)
-    store(scratch.sums, at, _first(row - channel, sums, earlier, scratch.sums))
+    store(scratch.sums, at, first_lanes(row - channel, sums, earlier, scratch.sums))
 
 
 @kernel

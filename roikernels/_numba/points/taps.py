@@ -48,9 +48,8 @@ def levels_of(job: PointsJob) -> Levels:
 
 
 @inline
-def _axis(location: Vector, side: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+def _axis(position: Vector, side: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
     """Return the lower pixel, both weights, and whether each pixel is on the level."""
-    position = location * side - 0.5
     position = where((position < -2) | (position > side), -2, position)  # This keeps a NaN.
     low = floor(position)
     has_low, has_high = (low >= 0) & (low < side), (low >= -1) & (low < side - 1)
@@ -78,11 +77,30 @@ def locate(
     second = fetch(locations, 2 * sample + width(zero), 1, zero)
     weight, whole = fetch(weights, sample, 1, zero), lane_numbers(zero, np.int32)
     columns, rows = load(levels.width, point, zero), load(levels.height, point, zero)
-    x, left, right, has_left, has_right = _axis(evens(first, second), columns)
-    y, top, bottom, has_top, has_bottom = _axis(odds(first, second), rows)
+    position = odds(first, second) * rows - 0.5, evens(first, second) * columns - 0.5
+    sides, start = (rows, columns), load(levels.start, point, whole)
+    write_taps(position, weight, sides, start, sides, pixels, numbers, group, with_derivatives)
 
-    line = cast(columns, whole)
-    pixel = load(levels.start, point, whole) + cast(y, whole) * line + cast(x, whole)
+
+@inline
+def write_taps(
+    position: tuple[Vector, Vector],
+    weight: Vector,
+    sides: tuple[Vector, Vector],
+    start: Vector,
+    scales: tuple[Vector, Vector],
+    pixels: HostArray,
+    numbers: HostArray,
+    group: int,
+    with_derivatives: bool,
+) -> None:
+    """Write the taps of positions in pixels. Pairs are y, x, and `scales` multiply the slopes."""
+    x, left, right, has_left, has_right = _axis(position[1], sides[1])
+    y, top, bottom, has_top, has_bottom = _axis(position[0], sides[0])
+
+    whole = lane_numbers(weight, np.int32)
+    line = cast(sides[1], whole)
+    pixel = cast(y, whole) * line + cast(x, whole) + start
     across = where(has_left & has_right, cast(1, whole), 0)
     below = pixel + where(has_top & has_bottom, line, 0)
     at = group * PIXELS
@@ -102,7 +120,7 @@ def locate(
         store(numbers, at + TOP, top)
         store(numbers, at + BOTTOM, bottom)
         weight = weight + (right + bottom) * 0  # A NaN location spoils both of its gradients.
-        along_x, along_y = weight * columns, weight * rows
+        along_x, along_y = weight * scales[1], weight * scales[0]
         store(numbers, at + HAS_LEFT, where(has_left, along_x, along_x * 0))
         store(numbers, at + HAS_RIGHT, where(has_right, along_x, along_x * 0))
         store(numbers, at + HAS_TOP, where(has_top, along_y, along_y * 0))

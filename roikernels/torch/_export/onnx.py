@@ -28,18 +28,38 @@ class _Traced(torch.autograd.Function):
             attributes = dict(attributes)
             if attributes.pop("coordinate_transformation_mode") == "half_pixel":
                 raise NotImplementedError("an aligned roi_align needs opset_version=16 or later")
+        if name == "DeformConv" and graph.opset < 19:
+            raise NotImplementedError("deformable_conv2d needs opset_version=19 or later")
         named = {f"{key}_{_SUFFIXES[type(value)]}": value for key, value in attributes.items()}
         kind = inputs[0].type()
         return graph.op(name, *inputs, **named).setType(kind.with_sizes([None, None, *size]))
 
 
-def _node(name: str, attributes: dict[str, Any], run: Any, size: Any, *inputs: Tensor) -> Tensor:
-    """Write an ONNX node that pools to `size`. `run` computes its result for the tracer."""
+def _node(
+    name: str, attributes: dict[str, Any], run: Any, size: Any, *inputs: Tensor, shape: Any = None
+) -> Tensor:
+    """Write an ONNX node that pools to `size`, or else whose result has `shape`.
+
+    `run` computes its result for the tracer.
+    """
     if is_jit_tracing():
         traced: Tensor = _Traced.apply((name, attributes, run, size), *inputs)
         return traced
-    shape = inputs[1].shape[0], inputs[0].shape[1], *size
+    shape = shape or (inputs[1].shape[0], inputs[0].shape[1], *size)
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
+
+
+def deform_conv(counts: dict[str, Any], steps: Any, *inputs: Tensor) -> Tensor:
+    """Write a DeformConv of x, weight, offsets, bias and any mask, with the attributes `counts`."""
+
+    def run(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor, mask: Any = None) -> Any:
+        return torch.ops.roikernels.deformable_conv2d_forward(
+            x, offsets, weight, bias, mask, *steps
+        )
+
+    attributes = counts | {"strides": steps[0], "pads": 2 * steps[1], "dilations": steps[2]}
+    shape = inputs[0].shape[0], inputs[1].shape[0], *inputs[2].shape[2:]
+    return _node("DeformConv", attributes, run, (None, None), *inputs, shape=shape)
 
 
 def _roi_align(geometry: Align, x: Tensor, scale: float, boxes: Tensor, image: Tensor) -> Tensor:

@@ -1,15 +1,19 @@
-"""Defines the ops of attention, overlaps and crops, which run array functions on tensors."""
+"""Defines the ops of the operators that pool no map, which run array functions on tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from roikernels._core.device import DeviceArray
+from roikernels._core.types import mean_type
 from roikernels._ops.record import ArrayOperator
 from roikernels.torch._export import portable
 from roikernels.torch._ops.library import Op, Rules
-from roikernels.torch._ops.memory import as_tensor, view
+from roikernels.torch._ops.memory import as_tensor, numpy_type, torch_type, view
 
 
 def _refuse_gradient(ctx: Any, grads: Any) -> dict[str, Any]:
@@ -73,6 +77,17 @@ class ArrayOp(Op):
             function(*self._read(portable.outline, arguments))
         with portable.without_autocast(arguments[0]):
             return self.pack(_listed(composition(*arguments, for_onnx=for_onnx)))
+
+
+def unwanted(like: Any) -> Any:
+    """Return an empty gradient to fill a place in the result. PyTorch cannot batch a list."""
+    return like.owner.new_empty(0) if isinstance(like, DeviceArray) else np.empty(0, like.dtype)
+
+
+def floating(like: Tensor, shape: Sequence[int], order: Any = torch.contiguous_format) -> Tensor:
+    """Return an empty result in the floating type of `like`, for tracing."""
+    dtype = torch_type(mean_type(numpy_type(like.dtype, "each tensor")))
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=order)
 
 
 def _listed(results: Any) -> list[Any]:

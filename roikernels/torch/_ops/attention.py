@@ -4,21 +4,18 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from roikernels._core.device import DeviceArray
-from roikernels._core.types import mean_type
 from roikernels._inputs import points
 from roikernels._ops import attention
 from roikernels._ops.attention import DEFORMABLE_ATTENTION
 from roikernels.torch._export.attention import attend as composition
 from roikernels.torch._ops.arguments import read_traced
-from roikernels.torch._ops.array_ops import ArrayOp
+from roikernels.torch._ops.array_ops import ArrayOp, floating, unwanted
 from roikernels.torch._ops.calls import detached, require_tensor, to_tensor, without_subclass
 from roikernels.torch._ops.library import is_jit_tracing
-from roikernels.torch._ops.memory import numpy_type, torch_type
 
 _GRADIENTS = DEFORMABLE_ATTENTION.gradients
 _SAMPLES = ["Tensor? shapes", "Tensor locations", "Tensor weights"]
@@ -59,16 +56,7 @@ def _gradients(grad: Any, value: Any, shapes: Any, locations: Any, weights: Any,
         wrt=wrt,
     )
     named = dict(zip(wrt, gradients, strict=True))
-    return [named[name] if name in named else _unwanted(grad) for name in _GRADIENTS]
-
-
-def _unwanted(like: Any) -> Any:
-    """Return an empty gradient to fill a place in the result. PyTorch cannot batch a list."""
-    return like.owner.new_empty(0) if isinstance(like, DeviceArray) else np.empty(0, like.dtype)
-
-
-def _floating(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return like.new_empty(shape, dtype=torch_type(mean_type(numpy_type(like.dtype, "value"))))
+    return [named[name] if name in named else unwanted(grad) for name in _GRADIENTS]
 
 
 def _forward_shapes(value: Tensor, shapes: Any, locations: Tensor, *_: Any) -> Tensor:
@@ -77,7 +65,7 @@ def _forward_shapes(value: Tensor, shapes: Any, locations: Tensor, *_: Any) -> T
             "value must have the axes (N, S, M, D) and locations (N, Q, M, L, P, 2), got shapes "
             f"{tuple(value.shape)} and {tuple(locations.shape)}"
         )
-    return _floating(value, (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]))
+    return floating(value, (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]))
 
 
 def _gradient_shapes(
@@ -88,7 +76,7 @@ def _gradient_shapes(
         *[(a, a.shape) for a in (locations, weights)],
     ]
     pairs = zip(likes, rest[3], strict=True)
-    return [_floating(*like) if is_wanted else grad.new_empty(0) for like, is_wanted in pairs]
+    return [floating(*like) if is_wanted else grad.new_empty(0) for like, is_wanted in pairs]
 
 
 def _save(ctx: Any, tensors: list[Tensor], outputs: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from roikernels._core import products
 from roikernels._core.device import (
     Array,
     DeviceArray,
@@ -50,11 +51,30 @@ def torch_type(dtype: DType) -> torch.dtype:
     return found
 
 
+def _matrices(array: Array) -> Tensor:
+    """Return a tensor that shares the memory of a view of our own."""
+    if not isinstance(array, DeviceArray):
+        return torch.from_numpy(array)
+    owner, item = array.owner, array.dtype.itemsize
+    offset = owner.storage_offset() + (array.pointer - owner.data_ptr()) // item
+    tensor: Tensor = owner.detach().as_strided(
+        array.shape, [n // item for n in array.strides], offset
+    )
+    return tensor
+
+
+def multiply(a: Any, b: Any, out: Any, addend: Any) -> None:
+    """Run `products.multiply` with PyTorch's product, in the types that it is given."""
+    device = out.owner.device.type if isinstance(out, DeviceArray) else "cpu"
+    with torch.autocast(device, enabled=False):
+        products.multiply(torch.matmul, _matrices, a, b, out, addend)
+
+
 class TorchRuntime(Runtime):
     """Allocates and launches on one GPU, with PyTorch's allocator and its current stream there."""
 
     def __init__(self, device: int) -> None:
-        self.device = device
+        self.device, self.multiply = device, multiply
         self.place = torch.device("cuda", device)
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> DeviceArray:

@@ -1,18 +1,13 @@
-"""Serves the extension's deformable convolutions through torchvision's ops.
+"""Serves the extension's deformable convolutions, whose offsets are laid out as ours are."""
 
-Both libraries lay offsets out as (N, groups * KH * KW * 2, OH, OW), with y before x.
-"""
-
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
-from importlib.util import find_spec
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from roikernels.torch._ops.convolution import GRADIENTS, convolve
 from roikernels.torch.mmcv._tensors import fill, widened
 
 __all__ = [
@@ -23,11 +18,9 @@ __all__ = [
     "modulated_deform_conv_forward",
 ]
 
-_PENDING = "roikernels_grad_weight"
-
 
 class _Options(NamedTuple):
-    """Holds a convolution's options, in the order that torchvision's ops take them."""
+    """Holds a convolution's options, under the names that the modulated one has for them."""
 
     stride_h: int
     stride_w: int
@@ -37,6 +30,11 @@ class _Options(NamedTuple):
     dilation_w: int
     group: int
     deformable_group: int
+
+    @property
+    def steps(self) -> tuple[Any, ...]:
+        """Return the stride, the padding and the dilation."""
+        return self[0:2], self[2:4], self[4:6]
 
 
 def _unmodulated_options(
@@ -55,55 +53,30 @@ def _unmodulated_options(
     return _Options(dH, dW, padH, padW, dilationH, dilationW, group, deformable_group)
 
 
-def _torchvision() -> Any:
-    """Return torchvision's ops.
-
-    We call its private `_deform_conv2d_backward`, because the public way, through autograd, would
-    repeat the forward pass.
-    """
-    if find_spec("torchvision") is None:
-        raise NotImplementedError(
-            "deform_conv2d and modulated_deform_conv2d are served through torchvision's: "
-            "pip install torchvision"
-        )
-    if "torchvision" not in sys.modules:
-        with ThreadPoolExecutor(1) as other:  # Its import fails on a thread that is being traced.
-            other.submit(import_module, "torchvision").result()
-    return torch.ops.torchvision
+def _fill_gradients(
+    grad: Tensor, inputs: tuple[Any, ...], targets: tuple[Any, ...], options: _Options
+) -> None:
+    """Fill the gradients of the input, offset, weight, bias and mask that are not None."""
+    wanted = [target is not None for target in targets]
+    gradients = GRADIENTS.in_backward(grad, *inputs, *options.steps, wanted)
+    if wanted[1]:
+        _zero_outside(gradients[1], inputs[1], inputs[2].shape[2:], options)
+    for target, gradient in compress(zip(targets, gradients, strict=True), wanted):
+        if unread := prod(target.shape[1:]) - prod(gradient.shape[1:]):  # See `_leading`.
+            gradient = torch.nn.functional.pad(gradient.flatten(1), (0, unread))
+        fill(target, gradient.reshape(target.shape))
 
 
-def _operands(
-    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None, bias: Tensor | None
-) -> list[Tensor]:
-    """Return the tensors that torchvision's ops take, widened since they have no bfloat16."""
-    mask = input.new_zeros(input.shape[0], 1) if mask is None else mask
-    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
-    return [widened(tensor) for tensor in (input, weight, offset, mask, bias)]
-
-
-def _gradients(
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    options: _Options,
-) -> tuple[Tensor, ...]:
-    """Return the gradients of the input, weight, offset, mask and bias."""
-    operands = _operands(input, weight, offset, mask, None)
-    gradients: tuple[Tensor, ...] = _torchvision()._deform_conv2d_backward(
-        widened(grad), *operands, *options, mask is not None
-    )
-    # At exactly -1, where a new layer's taps on the padding lie, mmcv's derivative is 0.
-    offsets = torch.unflatten(operands[2], 1, (options.deformable_group, *weight.shape[2:], 2))
+def _zero_outside(gradient: Tensor, offset: Tensor, kernel: Any, options: _Options) -> None:
+    """Zero the derivative at exactly -1, as mmcv does. A new layer has its padding's taps there."""
+    offsets = torch.unflatten(widened(offset), 1, (-1, *kernel, 2))
     for axis in (0, 1):
         stride, pad, dilation = options[axis:6:2]
-        taps = torch.arange(weight.shape[2 + axis], device=grad.device) * dilation - pad
-        starts = torch.arange(grad.shape[2 + axis], device=grad.device) * stride
+        taps = torch.arange(kernel[axis], device=offset.device) * dilation - pad
+        starts = torch.arange(offset.shape[2 + axis], device=offset.device) * stride
         base = taps.view(-1, *[1] * (3 - axis)) + starts.view(-1, *[1] * (1 - axis))
         is_outside = offsets.select(4, axis) + base <= -1
-        gradients[2].view(offsets.shape).select(4, axis).masked_fill_(is_outside, 0)
-    return gradients
+        gradient.view(offsets.shape).select(4, axis).masked_fill_(is_outside, 0)
 
 
 def deform_conv_forward(
@@ -115,8 +88,7 @@ def deform_conv_forward(
     ones: Tensor,
     **named: Any,
 ) -> None:
-    operands = _operands(input, weight, offset, None, None)
-    fill(output, _torchvision().deform_conv2d(*operands, *_unmodulated_options(**named), False))
+    fill(output, convolve(input, offset, weight, None, None, _unmodulated_options(**named).steps))
 
 
 def deform_conv_backward_input(
@@ -129,11 +101,8 @@ def deform_conv_backward_input(
     columns: Tensor,
     **named: Any,
 ) -> None:
-    gradients = _gradients(grad_output, input, weight, offset, None, _unmodulated_options(**named))
-    fill(grad_input, gradients[0])
-    fill(grad_offset, gradients[2])
-    # torchvision computes them all at once. mmcv passes this buffer to the next call too.
-    vars(columns)[_PENDING] = grad_output, gradients[1]
+    inputs, targets = (input, offset, weight, None, None), (grad_input, grad_offset, *[None] * 3)
+    _fill_gradients(grad_output, inputs, targets, _unmodulated_options(**named))
 
 
 def deform_conv_backward_parameters(
@@ -146,13 +115,13 @@ def deform_conv_backward_parameters(
     scale: float,
     **named: Any,
 ) -> None:
-    upstream, gradient = vars(columns).pop(_PENDING, (None, None))
-    if upstream is not grad_output:
-        weight = torch.zeros_like(grad_weight)  # Its gradient does not depend on its values.
-        gradient = _gradients(
-            grad_output, input, weight, offset, None, _unmodulated_options(**named)
-        )[1]
-    fill(grad_weight, gradient * scale)
+    # The weight's gradient depends only on its shape, so that can stand in for it.
+    inputs, targets = (
+        (input, offset, grad_weight, None, None),
+        (None, None, grad_weight, None, None),
+    )
+    _fill_gradients(grad_output, inputs, targets, _unmodulated_options(**named))
+    grad_weight.mul_(scale)
 
 
 def _leading(values: Tensor, name: str, channels: int, output: Tensor) -> Tensor:
@@ -192,8 +161,7 @@ def modulated_deform_conv_forward(
 ) -> None:
     options = _Options(**named)
     offset, mask = _offset_and_mask(offset, mask, weight, output, options)
-    operands = _operands(input, weight, offset, mask, bias if with_bias else None)
-    fill(output, _torchvision().deform_conv2d(*operands, *options, True))
+    fill(output, convolve(input, offset, weight, bias if with_bias else None, mask, options.steps))
 
 
 def modulated_deform_conv_backward(
@@ -218,12 +186,6 @@ def modulated_deform_conv_backward(
 ) -> None:
     options = _Options(**named)
     offset, mask = _offset_and_mask(offset, mask, weight, grad_output, options)
-    gradients = _gradients(grad_output, input, weight, offset, mask, options)
-    fill(grad_input, gradients[0])
-    fill(grad_weight, gradients[1])
-    for target, gradient in (grad_offset, gradients[2]), (grad_mask, gradients[3]):
-        if unread := prod(target.shape[1:]) - prod(gradient.shape[1:]):
-            gradient = torch.nn.functional.pad(gradient.flatten(1), (0, unread))
-        fill(target, gradient.reshape(target.shape))
-    if with_bias:
-        fill(grad_bias, gradients[4])
+    inputs = input, offset, weight, bias if with_bias else None, mask
+    targets = grad_input, grad_offset, grad_weight, grad_bias if with_bias else None, grad_mask
+    _fill_gradients(grad_output, inputs, targets, options)

@@ -1,4 +1,4 @@
-"""Replaces the RoI operators, overlaps and suppression of `torchvision.ops`, with its signatures.
+"""Replaces the compiled operators of `torchvision.ops`, with their signatures.
 
 As there, `input` is (N, C, H, W), and boxes are (K, 5) as image, x1, y1, x2, y2, or one (k, 4) set
 per image. Results are contiguous, boxes get no gradient, and odd boxes give no warning.
@@ -13,9 +13,11 @@ from roikernels.torch._export import script
 from roikernels.torch._modules import Configured
 from roikernels.torch._ops import calls
 from roikernels.torch.vision._boxes import batched_nms, box_iou, nms
+from roikernels.torch.vision._convolution import DeformConv2d, deform_conv2d
 from roikernels.torch.vision._pyramid import MultiScaleRoIAlign, _LevelMapper
 
 __all__ = [
+    "DeformConv2d",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
@@ -23,6 +25,7 @@ __all__ = [
     "RoIPool",
     "batched_nms",
     "box_iou",
+    "deform_conv2d",
     "nms",
     "ps_roi_align",
     "ps_roi_pool",
@@ -32,6 +35,7 @@ __all__ = [
 
 # Pickles hold these paths, so they must be public ones.
 MultiScaleRoIAlign.__module__ = _LevelMapper.__module__ = __name__
+DeformConv2d.__module__ = deform_conv2d.__module__ = __name__
 batched_nms.__module__ = box_iou.__module__ = nms.__module__ = __name__
 
 
