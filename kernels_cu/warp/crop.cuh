@@ -1,5 +1,5 @@
-// Holds what crop_prepare.cu tells crop_sample.cu of a region. Macro: SUM (the type of weights and
-// sums).
+// Holds what crop_prepare.cu tells the sampling kernels of a region. Macro: SUM (the type of
+// weights and sums).
 #pragma once
 
 #include "../geometry/outline.cuh"
@@ -11,7 +11,8 @@ using Sum = SUM;
 // used / 2 and row rows / 2, the offset is (x . (u, v, 1), y . (u, v, 1)) / (depth . (u, v) + 1).
 struct alignas(16) CropFrame {
   Sum x[3], y[3], depth[2];
-  Sum step_u, step_v;  // between a pixel's samples
+  Sum step_u, step_v;          // between a pixel's samples
+  int32 samples_u, samples_v;  // A pixel takes this many along each axis.
   int32 anchor_x, anchor_y;
   int32 used;   // columns; 0 if the region gives no crop
   int32 image;  // -1 for a bad region

@@ -11,7 +11,8 @@ struct CropPrepareParams {
   float* matrix;  // (K, 3, 3)
   int64* width;   // (K,)
   double sample_slack, least_determinant;
-  int32 rows, columns, keep_aspect, most_samples;
+  int32 rows, columns, keep_aspect, antialias, allowed_samples;
+  int32 sides;  // This is the picture's height plus its width.
 };
 
 constexpr bool IS_MATRIX = NUMBERS % 3 == 0;
@@ -95,6 +96,12 @@ DEVICE void centre(const Matrix& m, int32 rows, CropFrame& frame) {
   }
 }
 
+// Returns how many samples each of the `pixels` along `length` takes when antialiasing.
+DEVICE int32 sample_count(const CropPrepareParams& p, double length, int32 pixels) {
+  const int32 most = greater(p.allowed_samples, (p.sides + pixels - 1) / pixels);
+  return int32(clamp(round_up(length / pixels - p.sample_slack), 1.0, double(most)));
+}
+
 DEVICE CropFrame frame_of(const CropPrepareParams& p, const Numbers& numbers, Matrix& m) {
   Outline outline;
   CropFrame frame = {};
@@ -109,19 +116,17 @@ DEVICE CropFrame frame_of(const CropPrepareParams& p, const Numbers& numbers, Ma
     outline.weigh();
     if (!outline.is_convex()) return frame;
   }
-  frame.used = p.columns, frame.step_u = frame.step_v = 1;
-  if (p.keep_aspect || p.most_samples > 1) {
-    const double across = (outline.length(0, 1) + outline.length(3, 2)) / 2;
-    const double down = (outline.length(0, 3) + outline.length(1, 2)) / 2;
-    if (p.keep_aspect) {
-      const double steps = outline.steps_across(REAL(p.rows));
-      frame.used = int32(clamp(steps, 1.0, double(p.columns)));
-    }
-    const auto step = [&](double scale) {
-      return 1 / Sum(clamp(round_up(scale - p.sample_slack), 1.0, double(p.most_samples)));
-    };
-    frame.step_u = step(across / frame.used), frame.step_v = step(down / p.rows);
+  frame.used = p.columns, frame.samples_u = frame.samples_v = 1;
+  if (p.keep_aspect) {
+    frame.used = int32(clamp(outline.steps_across(REAL(p.rows)), 1.0, double(p.columns)));
   }
+  if (p.antialias) {
+    const double across = outline.length(0, 1) + outline.length(3, 2);
+    const double down = outline.length(0, 3) + outline.length(1, 2);
+    frame.samples_u = sample_count(p, across / 2, frame.used);
+    frame.samples_v = sample_count(p, down / 2, p.rows);
+  }
+  frame.step_u = 1 / Sum(frame.samples_u), frame.step_v = 1 / Sum(frame.samples_v);
   if constexpr (!IS_MATRIX) m = stretched(outline, p.rows, frame.used);
   centre(m, p.rows, frame);
   return frame;

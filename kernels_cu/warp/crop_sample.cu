@@ -4,36 +4,14 @@
 // A warp owns RUN rows of 32 columns of one crop, and a thread a column of those in every channel.
 // So a warp's loads fall near one another and its stores coalesce.
 //
-// Macros, from plan_sample in _cuda/crop.py, beside crop.cuh's:
-//   SOURCE, TARGET, OFFSET    the types of the picture, of `out`, and of an index into them
-//   CHANNELS                  in this launch, at most 4
-//   BYTE_PIXELS               two pixels in a row are uint8 within 8 bytes, and are read as words
-//   RUN                       rows that a thread owns
-//   THREADS, RESIDENT_BLOCKS  in a block, and per multiprocessor
-#include "crop.cuh"
-
-struct CropChannel {
-  int64 offset;  // in a pixel of the picture
-  Constant fill, mean, gain;
-};
-
-struct CropSampleParams {
-  const void* frames;  // (K,) of CropFrame
-  const SOURCE* picture;
-  TARGET* out;  // at this launch's first channel
-  int64 per_image, per_row, per_pixel;
-  int64 pair_start;  // from a pixel to its pair's first byte, which can be a whole plane on
-  int64 out_per_crop, out_per_channel, out_per_row, out_per_pixel;
-  int64 tiles, first_block;  // of all the crops, and of this launch
-  Divisor tiles_x, tiles_y;
-  int32 height, width, rows, columns, replicate;
-  // These give the bytes of a pair of pixels, and which of those are each pixel's channels.
-  int32 pair_bytes;
-  uint32 left_bytes, right_bytes;
-  CropChannel channels[4];
-};
+// Macros, from plan_sample in _cuda/crop.py, beside those of crop_sample.cuh:
+//   BYTE_PIXELS  two pixels in a row are uint8 within 8 bytes, and are read as words
+//   ANTIALIAS    a pixel may take more than one sample
+#include "../common/collective.cuh"
+#include "crop_sample.cuh"
 
 using Pixel = Pack<Sum, CHANNELS>;
+constexpr int SHORT_SUM = 64;  // This many samples are added before the sum is compensated.
 
 // Holds the top-left one of a sample's four pixels, which may be off the picture, and the weights
 // of the column and the row after it.
@@ -69,20 +47,22 @@ DEVICE Pack<Sample, count> locate(const CropFrame& frame, Sum u, Sum v, Sum with
   return samples;
 }
 
-// Interpolates between two values, and leaves out a NaN that has no weight.
-DEVICE Sum blend(Sum a, Sum b, Sum share) {
-  return is_floating<SOURCE> && share == 0 ? a : fma(b - a, share, a);
-}
-
 DEVICE void add_elements(const CropSampleParams& p, OFFSET image, const Sample& sample,
                          Pixel& sums) {
+  const Sum margin = edge_margin(p);
+  const auto is_within = [=](int32 whole, Sum share, int32 side) {
+    return (Sum(whole) + share >= -margin) & (Sum(whole - (side - 1)) + share <= margin);
+  };
+  const bool is_on = is_within(sample.column, sample.right, p.width) &
+                     is_within(sample.row, sample.lower, p.height);
+  const bool is_clamped = (p.replicate != 0) | ((p.fades == 0) & is_on);
   Pixel taps[4];
 #pragma unroll
   for (int tap = 0; tap < 4; ++tap) {
     const int32 y = sample.row + tap / 2, x = sample.column + tap % 2;
     const int32 row = clamp(y, 0, p.height - 1), column = clamp(x, 0, p.width - 1);
     const OFFSET pixel = image + row * OFFSET(p.per_row) + column * OFFSET(p.per_pixel);
-    const bool is_read = (p.replicate != 0) | ((row == y) & (column == x));
+    const bool is_read = is_clamped | ((p.fades != 0) & (row == y) & (column == x));
 #pragma unroll
     for (int c = 0; c < CHANNELS; ++c) {
       const Sum value = convert<Sum>(load(p.picture + (pixel + OFFSET(p.channels[c].offset))));
@@ -160,49 +140,30 @@ DEVICE void add_samples(const CropSampleParams& p, const CropFrame& frame, Sum u
   }
 }
 
-DEVICE TARGET stored(Sum value) {
-  return convert<TARGET>(is_floating<TARGET> ? value : clamp(value + Sum(0.5), Sum(0), Sum(255)));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     crop_sample(const CropSampleParams p) {
-  OFFSET box = (OFFSET(p.first_block) + OFFSET(blockIdx.x)) * (THREADS / WARP) + threadIdx.x / WARP;
-  if (box >= OFFSET(p.tiles)) return;
-  const int32 top = int32(p.tiles_y.divmod(box)) * RUN;
-  const int32 column = int32(p.tiles_x.divmod(box)) * WARP + threadIdx.x % WARP;
-  if (column >= p.columns) return;
-  const auto* words =
-      reinterpret_cast<const uint32*>(static_cast<const CropFrame*>(p.frames) + box);
-  const auto frame = bit_cast<CropFrame>(load_pack<sizeof(CropFrame) / 4>(words));
-  const OFFSET first =
-      box * OFFSET(p.out_per_crop) + top * OFFSET(p.out_per_row) + column * OFFSET(p.out_per_pixel);
-  const auto write = [&](auto value_of) {
-#pragma unroll
-    for (int n = 0; n < RUN; ++n) {
-#pragma unroll
-      for (int c = 0; c < CHANNELS; ++c) {
-        const OFFSET at = first + n * OFFSET(p.out_per_row) + c * OFFSET(p.out_per_channel);
-        if (n == 0 || top + n < p.rows) p.out[at] = stored(value_of(n, c));
-      }
-    }
-  };
-  if (column >= frame.used) {
-    return write([&](int, int) { return frame.image < 0 ? not_a_number<Sum>() : 0; });
-  }
+  const Tile tile(p, threadIdx.x % WARP, WARP);
+  if (!tile.exists || tile.column >= p.columns) return;
+  const CropFrame frame = tile.frame(p);
+  if (tile.column >= frame.used) return tile.write_unused(p, frame);
 
   Pack<Pixel, RUN> sums = {};
-  const Sum u = Sum(column - (frame.used >> 1)), v = Sum(top - (p.rows >> 1));
-  const auto offset = [](Sum n, Sum step) { return fma(n + Sum(0.5), step, Sum(-0.5)); };
-  Sum s = 0, t = 0;
-  do {
-    add_samples(p, frame, u + offset(s, frame.step_u), v, offset(t, frame.step_v), sums);
-    s += 1;
-    if (offset(s, frame.step_u) > Sum(0.5)) s = 0, t += 1;
-  } while (offset(t, frame.step_v) < Sum(0.5));
-
-  write([&](int n, int c) {
-    const CropChannel& channel = p.channels[c];
-    return fma(sums[n][c], frame.step_u * frame.step_v, -channel.mean.as<Sum>()) *
-           channel.gain.as<Sum>();
-  });
+  const Sum u = Sum(tile.column - (frame.used >> 1)), v = Sum(tile.top - (p.rows >> 1));
+  if constexpr (ANTIALIAS) {
+    const auto offset = [](int32 n, Sum step) { return fma(Sum(n) + Sum(0.5), step, Sum(-0.5)); };
+    Pack<Pixel, RUN> pending = {};
+    for (int32 s = 0, t = 0; t < frame.samples_v;) {
+      add_samples(p, frame, u + offset(s, frame.step_u), v, offset(t, frame.step_v), pending);
+      if (++s == frame.samples_u) s = 0, ++t;
+      if (s % SHORT_SUM > 0) continue;
+#pragma unroll
+      for (int n = 0; n < RUN; ++n) {
+#pragma unroll
+        for (int c = 0; c < CHANNELS; ++c) kahan_add(sums[n][c], pending[n][c]);
+      }
+    }
+  } else {
+    add_samples(p, frame, u, v, 0, sums);
+  }
+  tile.write_means(p, frame, [&](int n, int c) { return sums[n][c]; });
 }

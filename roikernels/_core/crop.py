@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from roikernels._core.device import DType
 from roikernels._core.geometry import BoxKind, RoiGeometry
 
-MOST_SAMPLES = 16  # A pixel takes at most this many along each axis.
+# Along each axis a pixel may always take this many samples, and more if the picture is large.
+ALLOWED_SAMPLES = 16
 SAMPLE_SLACK = 2.0**-10  # A whole scale that was rounded up by less takes no further sample.
 # A matrix has no inverse if its determinant is below this share of the terms that it sums.
 LEAST_DETERMINANT = 2.0**-48

@@ -237,11 +237,21 @@ class crop:
     # Small blocks spread the regions' float64 work over more multiprocessors.
     PREPARE_THREADS = 64
     THREADS = 128
-    RESIDENT_THREADS = 1024
-    # A kernel that loads each tap and channel singly would spill with that many.
-    RESIDENT_THREADS_BY_ELEMENTS = 768
+    # A multiprocessor holds this many threads of a kernel that does neither, one or both of the
+    # things that take registers: antialiasing, and loading each tap and channel singly.
+    RESIDENT_THREADS = 1024, 768, 512
     # A thread's rows share its frame, but more would leave too few blocks for one picture's crops.
     RUN = 2
+
+    # The rest shape the kernel for antialiased boxes.
+    # A warp's window covers 32 columns that shrink almost five times, in 4 KB of shared memory.
+    WINDOW = 160
+    # A warp lists this many taps of each row at a time, one in each lane.
+    TAPS = 12
+    # This many taps of each row are loaded before any is added. Elements take more registers.
+    BATCH, BATCH_BY_ELEMENTS = 6, 2
+    # Fewer warps than this leave a large GPU waiting for memory, so they take narrower tiles.
+    BUSY_WARPS = 3000
 
 
 class bin_max:

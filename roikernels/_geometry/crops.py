@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._core.crop import LEAST_DETERMINANT, SAMPLE_SLACK
+from roikernels._core.crop import ALLOWED_SAMPLES, LEAST_DETERMINANT, SAMPLE_SLACK, Cropping
 from roikernels._core.device import HostArray
 from roikernels._core.geometry import BoxKind, Size
 from roikernels._geometry.boxes import QUAD, UPRIGHT
-from roikernels._geometry.quads import columns_of, homography, opposite_sides, project
+from roikernels._geometry.quads import columns_of, edge_margin, homography, opposite_sides, project
 
 FARTHEST = 2.0**24  # A matrix that takes a crop's corner beyond this is as good as singular.
 BOX_CORNERS = (0, 1, 2, 1, 2, 3, 0, 3)  # These pick a box's corners from x1, y1, x2, y2.
@@ -95,8 +95,28 @@ def fit_to_corners(corners: Any, height: Any, used: Any) -> tuple[Any, ...]:
     return *across, *down, g / depth, h / depth
 
 
-def sample_counts(xp: Any, corners: Any, height: Any, used: Any, most: Any) -> tuple[Any, Any]:
-    """Return how many samples a pixel takes down and across, from 1 to `most`."""
+def sample_count(xp: Any, length: Any, pixels: Any, sides: Any) -> Any:
+    """Return how many samples each of the `pixels` along `length` takes when antialiasing.
+
+    `sides` is the picture's height plus its width, which no line on the picture is longer than.
+    """
+    # Taking off a half keeps a whole quotient whole in a runtime that multiplies by a reciprocal.
+    most = xp.fmax(xp.ceil((sides - 0.5) / pixels), ALLOWED_SAMPLES)
+    return xp.fmin(xp.fmax(xp.ceil(length / pixels - SAMPLE_SLACK), 1.0), most)
+
+
+def sample_counts(xp: Any, corners: Any, height: Any, used: Any, sides: Any) -> tuple[Any, Any]:
+    """Return how many samples a pixel takes down and across when antialiasing."""
     across, down = opposite_sides(xp, corners)
-    tall, wide = down / (2 * height) - SAMPLE_SLACK, across / (2 * used) - SAMPLE_SLACK
-    return xp.fmin(xp.fmax(xp.ceil(tall), 1.0), most), xp.fmin(xp.fmax(xp.ceil(wide), 1.0), most)
+    return sample_count(xp, down / 2, height, sides), sample_count(xp, across / 2, used, sides)
+
+
+def edge_rule(cropping: Cropping, longest_side: Any) -> tuple[bool, Any]:
+    """Return whether samples fade to `fill` off the picture, and how far off they become it.
+
+    A sample that fades mixes the edge with `fill` over one pixel, as in cv2.warpAffine. Any other
+    is clamped to the picture. The margin counts from the centres of the edge pixels.
+    """
+    if cropping.replicate or cropping.kind.is_matrix:
+        return not cropping.replicate, np.inf
+    return False, edge_margin(longest_side)

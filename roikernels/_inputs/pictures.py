@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from roikernels._core.crop import Cropping
-from roikernels._core.device import Array, DeviceArray, DType
+from roikernels._core.device import Array, DeviceArray, DType, HostArray
 from roikernels._core.geometry import BoxKind
 from roikernels._core.types import FLOAT32, FLOAT64, UINT8, is_floating, native_type
 from roikernels._geometry.crops import matrix_kind
@@ -16,15 +16,17 @@ from roikernels._inputs.dlpack import bfloat16
 
 BORDERS = "constant", "replicate"
 _MOST_CHANNELS = 2**16
+_MOST_PLANES = 4  # A picture with no more rows, and more channels than this, is taken for planar.
+# These Pillow modes do not store the grey levels or the RGB colours that they show.
+_SHOWN_AS = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA", "P": None}
+_SHOWN_AS |= dict.fromkeys(("CMYK", "HSV", "LAB", "RGBX", "YCbCr"), "RGB")
 _LARGEST = 1e38  # float32 must hold every option.
 
 
 def read_picture(value: Any) -> Array:
     """Return the picture as a view with the axes (N, H, W, C)."""
     if type(value) is not np.ndarray and _is_pillow(value):
-        if value.mode in ("P", "PA"):  # Read the colours, not the indices.
-            value = value.convert(None if value.mode == "P" else "RGBA")
-        value = np.asarray(value)
+        value = _pillow_pixels(value)
     picture = arrays.read_data(value, "image")
     given = picture.shape
     check_picture_rank(given)
@@ -32,6 +34,11 @@ def read_picture(value: Any) -> Array:
     shape = (*batch, *given, *channel)
     if not (0 < shape[1] <= limits.COORDINATE and 0 < shape[2] <= limits.COORDINATE):
         raise ValueError(f"image must have 1 to 2**24 pixels a side, got shape {given}")
+    if shape[1] <= _MOST_PLANES < shape[3]:
+        raise ValueError(
+            f"image must have its channels last, but shape {given} looks planar. Pass "
+            "np.moveaxis(image, -3, -1), or image.movedim(-3, -1) for a tensor, which copy nothing"
+        )
     if shape[3] > _MOST_CHANNELS:
         raise ValueError(f"image must have at most {_MOST_CHANNELS} channels, got shape {given}")
     if isinstance(picture, DeviceArray):
@@ -54,6 +61,12 @@ def check_picture_rank(shape: Any) -> None:
 
 def _is_pillow(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def _pillow_pixels(picture: Any) -> HostArray:
+    """Return the colours that a Pillow image shows. A palette gives RGB or RGBA."""
+    is_raw = picture.mode not in _SHOWN_AS
+    return np.asarray(picture if is_raw else picture.convert(_SHOWN_AS[picture.mode]))
 
 
 def describe_crop(

@@ -107,7 +107,7 @@ def crop(
     ----------
     image : array or Pillow image
         (H, W), (H, W, C) or (N, H, W, C), of any real type. It is read in place with any strides,
-        and its device decides the back end.
+        and its device decides the back end. A Pillow image gives the colours that it shows.
     output_size : int or (int, int)
         Each crop's (h, w).
     boxes : array or list, optional
@@ -122,9 +122,10 @@ def crop(
     keep_aspect : bool
         Fill only as many columns as keep a box's or quad's proportions, and leave the rest 0.
     antialias : bool
-        Where a crop shrinks its region, average up to 16 by 16 bilinear samples in each pixel.
+        Where a crop shrinks its region, average enough bilinear samples to cover each pixel.
     border : {"constant", "replicate"}
-        Whether a pixel off the picture has the value `fill` or that of the nearest one.
+        Whether what lies off the picture has the value `fill` or that of the nearest pixel. A box
+        or quad that lies on the picture never shows `fill`.
     fill, mean, std : float, or one per output channel
         In the picture's units, such as 0 to 255. The output is ``(sample - mean) / std``.
     channels : sequence of int, optional

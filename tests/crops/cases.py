@@ -32,6 +32,16 @@ def regions(kind, height=40, width=52, size=(9, 13)):
     return {kind: np.array(matrices)}
 
 
+def whole_picture(kind, height, width, size):
+    """The region that takes all of a picture to all of a crop."""
+    x, y = size[1] / width, size[0] / height
+    return {
+        "boxes": [0, 0, width, height],
+        "quads": [0, 0, width, 0, width, height, 0, height],
+        "matrices": [[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2]],
+    }[kind]
+
+
 def assert_matches_reference(got, image, size, **options):
     output, matrix, width = reference.crop(image, size, **options)
     assert_close(got.output, output)

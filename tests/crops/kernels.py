@@ -6,7 +6,7 @@ import roikernels
 from roikernels._core.types import is_floating
 from tests.cuda.recording import Recorder
 
-SMALL = {"crop": {"THREADS": 64, "RUN": 3}}
+SMALL = {"crop": {"THREADS": 64, "RUN": 4, "TAPS": 6, "WINDOW": 5, "BUSY_WARPS": 40}}
 SHAPES = {"boxes": (10, 4), "quads": (10, 4, 2), "affine": (10, 2, 3), "projective": (10, 3, 3)}
 
 
@@ -19,4 +19,8 @@ def crop_launches(dtype, channels_last, kind="quads", channels=3):
     return recorder.launches, []
 
 
-CALLS = [crop_launches]
+def box_launches(dtype, channels_last):
+    return crop_launches(dtype, channels_last, "boxes")
+
+
+CALLS = [crop_launches, box_launches]

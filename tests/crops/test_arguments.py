@@ -149,11 +149,32 @@ def test_options_as_people_pass_them():
 
 
 @pytest.mark.usefixtures("on_numpy")
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "F", "P", "PA"])
-def test_pillow(mode):
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "I", "I;16", "F"])
+def test_pillow_modes_that_store_what_they_show(mode):
     picture = pytest.importorskip("PIL.Image").fromarray(IMAGE).convert(mode)
-    pixels = np.array(picture.convert({"P": "RGB", "PA": "RGBA"}.get(mode, mode)))
-    assert_matches_reference(rk.crop(picture, 6, boxes=BOX), pixels, 6, boxes=BOX)
+    assert_matches_reference(rk.crop(picture, 6, boxes=BOX), np.array(picture), 6, boxes=BOX)
+
+
+@pytest.mark.usefixtures("on_numpy")
+@pytest.mark.parametrize(
+    ("mode", "stored", "shown"),
+    [
+        ("1", 1, [255]),
+        ("CMYK", (55, 225, 245, 0), [200, 30, 10]),
+        ("YCbCr", (90, 128, 128), [90, 90, 90]),
+        ("HSV", (0, 255, 200), [200, 0, 0]),
+        ("LAB", (0, 128, 128), [0, 0, 0]),
+        ("RGBX", (200, 30, 10, 7), [200, 30, 10]),
+        ("RGBa", (40, 6, 2, 51), [200, 30, 10, 51]),
+        ("La", (40, 51), [200, 51]),
+        ("P", (200, 30, 10), [200, 30, 10]),
+        ("PA", (0, 51), [0, 0, 0, 51]),
+    ],
+)
+def test_other_pillow_modes_give_the_colours_that_they_show(mode, stored, shown):
+    picture = pytest.importorskip("PIL.Image").new(mode, (52, 40), stored)
+    got = rk.crop(picture, 1, boxes=BOX, dtype="uint8").output.ravel()
+    np.testing.assert_allclose(got, shown, atol=mode == "LAB")  # colour management rounds
 
 
 def test_the_picture_is_not_copied(backend):
@@ -175,6 +196,8 @@ def test_the_picture_is_not_copied(backend):
         ({"boxes": None}, ValueError, "exactly one of boxes, quads and matrices, got none"),
         ({"quads": []}, ValueError, "got boxes and quads"),
         ({"image": IMAGE[0, 0]}, ValueError, r"image must have the axes .* got shape \(3,\)"),
+        ({"image": IMAGE.transpose(2, 0, 1)}, ValueError, r"\(3, 40, 52\) looks planar.*moveaxis"),
+        ({"image": noise(1, 1, 40, 52)}, ValueError, "looks planar"),
         ({"image": IMAGE[:0]}, ValueError, "image must have 1 to"),
         ({"image": "frame.png"}, TypeError, "image must be .* got str"),
         ({"image": IMAGE.astype(complex)}, TypeError, "image must be .* got complex128"),

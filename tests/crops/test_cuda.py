@@ -26,7 +26,10 @@ pytestmark = pytest.mark.slow
     ("dtype", "channels_last", "kind", "channels"),
     [
         ("uint8", True, "affine", 3),
-        ("uint8", False, "boxes", 3),
+        ("uint8", False, "quads", 3),
+        ("uint8", True, "boxes", 3),
+        ("float32", False, "boxes", 4),
+        ("float64", True, "boxes", 4),
         ("float16", True, "quads", 4),
         ("float64", True, "projective", 4),
     ],
@@ -34,7 +37,11 @@ pytestmark = pytest.mark.slow
 def test_compiles_without_a_warning_or_a_spill(dtype, channels_last, kind, channels, arch):
     pytest.importorskip("cupy")
     prepare, sample = crop_launches(dtype, channels_last, kind, channels)[0]
-    assert dict(sample.kernel.defines)["BYTE_PIXELS"] == (dtype == "uint8" and channels_last)
+    defines = dict(sample.kernel.defines)
+    if kind == "boxes":
+        assert defines["PIXEL_BYTES"] == 3 * (dtype == "uint8" and channels_last)
+    else:
+        assert defines["BYTE_PIXELS"] == (dtype == "uint8" and channels_last)
     for launch in prepare, sample:
         compiled = compile_kernel(launch.kernel, arch)
         assert (compiled.warnings, compiled.spills) == ([], 0)

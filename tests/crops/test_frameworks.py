@@ -9,11 +9,12 @@ import torch
 
 import roikernels as rk
 import roikernels.torch as rkt
-from roikernels.torch._export import portable
+from roikernels.torch._export import crops, portable
 from tests.crops.cases import KINDS, NORMALISED, noise, regions
 from tests.crops.test_arguments import UNSOUND, with_one_sound
 from tests.operators.arrays import assert_close, assert_same_bits
 from tests.pytorch.test_emulated import gpu, without_planning  # noqa: F401
+from tests.shipping import runtimes
 
 SIZE, INDEX = (9, 13), np.array([0, 0, 0, 1, 1, 1, 1])
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -120,6 +121,54 @@ def test_on_another_device(kind, options):
         model.check(model)
 
 
+def two_images():
+    """The first holds an infinity, which only its own regions may see."""
+    images = noise(2, 40, 52, 3).astype(np.float32)
+    images[0, -1] = images[0, 0, 0] = np.inf
+    return images, np.vstack([regions("boxes")["boxes"][[4, 3, 0]], [[-9, -9, -1, -1]]], dtype="f4")
+
+
+def assert_keeps_images_apart(run):
+    """`run` takes the images, the boxes and their `image_index`, and crops with a fill of 7."""
+    images, boxes = two_images()
+    index = np.array([1, 1, 0, 0])
+    want = rk.crop(images, SIZE, boxes=boxes, image_index=index, fill=7).output
+    assert np.isfinite(want).all()
+    assert_close(np.asarray(run(*map(torch.tensor, (images, boxes, index)))[0]), want)
+
+
+class BatchCropper(torch.nn.Module):
+    def forward(self, images, boxes, index):
+        return rkt.crop(images, SIZE, boxes=boxes, image_index=index, fill=7)
+
+
+def test_an_infinity_stays_in_its_image_on_another_device():
+    with patch.object(portable, "_SERVED", set()):
+        assert_keeps_images_apart(BatchCropper())
+
+
+def test_another_device_takes_few_samples_at_a_time(monkeypatch):
+    sample, counts = crops._grid_sample, []
+    monkeypatch.setattr(crops, "_BATCH_SAMPLES", 1000)
+    monkeypatch.setattr(
+        crops, "_grid_sample", lambda x, grid: counts.append(grid.shape[2]) or sample(x, grid)
+    )
+    image, boxes = noise(40, 52, 3), [[n, 3, n + 20, 18] for n in range(9)] + [[0, 0, 52, 40]]
+    with patch.object(portable, "_SERVED", set()):
+        got = rkt.crop(torch.tensor(image), 10, boxes=boxes).output
+    assert_close(got.numpy(), rk.crop(image, 10, boxes=boxes).output)
+    assert counts == [1200, 1200, 1200, 2400]
+
+
+@pytest.mark.parametrize("sides", [(1, 1), (1, 9), (70, 150)])
+@every_kind
+def test_tiny_pictures_and_tiny_crops_on_another_device(kind, sides):
+    image, options = noise(*sides, 3), regions(kind, *sides, (2, 3)) | NORMALISED
+    with patch.object(portable, "_SERVED", set()):
+        got = rkt.crop(torch.tensor(image), (2, 3), **options)
+    assert_close(arrays(got), rk.crop(image, (2, 3), **options))
+
+
 @pytest.mark.parametrize("kind", ["boxes", "quads"])
 def test_widths_at_a_tie_are_the_same_on_another_device(kind):
     rng = np.random.default_rng(0)
@@ -204,8 +253,34 @@ def test_onnx(kind, dynamo, tmp_path):
 
     model, axes = Cropper(kind), [{0: "height", 1: "width"}, {0: "count"}]
     _, run = exported(model, model.inputs(count=2), axes, model.dynamic_shapes(), dynamo, tmp_path)
-    for sizes in (40, 52, 7), (30, 71, 1):
-        model.check(run, *sizes)
+    for each in run, runtimes.openvino(tmp_path / "model.onnx"):
+        for sizes in (40, 52, 7), (30, 71, 1), (30, 71, 0):
+            model.check(each, *sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_infinity_stays_in_its_image_in_onnx(tmp_path):
+    from tests.shipping.test_onnx import exported
+
+    inputs = *map(torch.tensor, two_images()), torch.zeros(4, dtype=torch.int64)
+    assert_keeps_images_apart(exported(BatchCropper(), inputs, [{}] * 3, None, False, tmp_path)[1])
+    assert_keeps_images_apart(runtimes.openvino(tmp_path / "model.onnx"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_without_antialiasing_has_static_shapes_and_only_casts_its_bytes(tmp_path):
+    import onnx
+
+    from tests.shipping.test_onnx import exported
+
+    model = Cropper("matrices", antialias=False)
+    operators, run = exported(model, model.inputs(), [{}, {}], None, False, tmp_path)
+    model.check(run)
+    assert not operators & {"Loop", "NonZero", "If"}
+    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    assert {node.op_type for node in nodes if "input_0" in node.input} == {"Cast"}
 
 
 @pytest.fixture

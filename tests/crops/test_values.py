@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import roikernels as rk
-from tests.crops.cases import KINDS, NORMALISED, assert_matches_reference, noise, regions
+from tests.crops.cases import (
+    KINDS,
+    NORMALISED,
+    assert_matches_reference,
+    noise,
+    regions,
+    whole_picture,
+)
 from tests.operators.arrays import (
     assert_close,
     assert_same_bits,
@@ -158,6 +165,51 @@ def test_a_nan_reaches_only_what_weighs_it(backend, kind):
     got = backend.call(rk.crop, image, 16, **{kind: [region]}, fill=5, dtype="float16").output[0]
     want = np.pad(image.transpose(2, 0, 1), ((0, 0), (4, 4), (4, 4)), constant_values=5)
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("kind", ["boxes", "quads"])
+@pytest.mark.parametrize("size", [(3, 224), (224, 3), (5, 7)])
+def test_a_region_on_the_picture_never_shows_the_fill(backend, kind, size):
+    whole = {kind: [whole_picture(kind, 32, 32, size)]}
+    got = backend.call(rk.crop, np.full((32, 32, 3), 255, np.uint8), size, **whole, fill=-1e30)
+    assert_close(got.output, np.full((1, 3, *size), 255.0))
+
+
+@every_kind
+@pytest.mark.parametrize("axis", [0, 1])
+def test_no_thin_line_vanishes_however_far_a_crop_shrinks(backend, kind, axis):
+    lines = np.zeros((64, 64, 2, 3), np.uint8)
+    lines[range(64), range(64)] = 128  # each block of 64 has its line somewhere else
+    image = lines.reshape(-1, 2, 3).swapaxes(0, axis)
+    size = (64, 2) if axis == 0 else (2, 64)
+    got = backend.call(
+        rk.crop, image, size, **{kind: [whole_picture(kind, *image.shape[:2], size)]}
+    )
+    assert_close(got.output, np.full((1, 3, *size), 2.0))
+
+
+@every_kind
+@pytest.mark.parametrize("size", [(1, 1), (2, 3)])
+def test_regions_that_take_more_than_16_samples(backend, kind, size):
+    check(backend, noise(70, 150, 3), size, **regions(kind, 70, 150, size), **NORMALISED)
+
+
+@pytest.mark.slow
+@every_kind
+def test_a_long_sum_does_not_drift(backend, kind):
+    image = np.broadcast_to(np.float32([201.7, 3.3, 0.1]), (6000, 40, 3))
+    got = backend.call(rk.crop, image, 1, **{kind: [whole_picture(kind, 6000, 40, (1, 1))]})
+    np.testing.assert_allclose(got.output.ravel(), image[0, 0], rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
+@pytest.mark.parametrize("view", ["offset", "mirrored", "planar", "sliced", "fortran"])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_wide_and_mirrored_boxes(backend, view, antialias):
+    boxes = [[-9.5, 1.2, 1003, 18], [990.3, 21.5, 7, -2], [5, 17, 640.5, 3], [700, 2, 690, 9]]
+    for size in (9, 2), (2, 70):
+        image = VIEWS[view](noise(1, 20, 1000, 3))
+        check(backend, image, size, boxes=boxes, antialias=antialias, **NORMALISED)
 
 
 def test_a_width_at_a_tie_is_the_same_on_every_back_end(backend):

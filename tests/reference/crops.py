@@ -1,4 +1,4 @@
-"""`crop` in float64, one region and one sample at a time. Regions are taken to be sound."""
+"""`crop` in float64, one region at a time. Regions are taken to be sound."""
 
 import math
 
@@ -31,6 +31,15 @@ def _bilinear(picture, x, y, border, fill):
             pixels = np.where(is_read[..., None], picture[near_row, near_column], fill)
             total = total + pixels * ((1 - abs(y - row)) * (1 - abs(x - column)))[..., None]
     return total
+
+
+def _sample(picture, x, y, border, fill, is_matrix):
+    if is_matrix or border == "replicate":
+        return _bilinear(picture, x, y, border, fill)
+    height, width = picture.shape[:2]
+    reach = 0.5 + 2**-20 * max(height, width)
+    is_on = (x >= -reach) & (x <= width - 1 + reach) & (y >= -reach) & (y <= height - 1 + reach)
+    return np.where(is_on[..., None], _bilinear(picture, x, y, "replicate", fill), fill)
 
 
 def crop(
@@ -68,15 +77,19 @@ def crop(
             used = min(max(math.floor(height * across / down + 0.5), 1), width)
         if matrices is None:
             matrix = _homography(_edges(height, used), outline)
-        tall, wide = (
-            min(max(math.ceil(scale - 2**-10), 1), 16) if antialias else 1
-            for scale in (down / height, across / used)
-        )
-        picture, total = pictures[0 if image_index is None else image_index[k]], 0
-        rows, columns = np.indices((height, used))
-        for t, s in np.ndindex(tall, wide):
+        picture, tall, wide = pictures[0 if image_index is None else image_index[k]], 1, 1
+        if antialias:
+            sides = sum(picture.shape[:2])
+            tall, wide = (
+                min(max(math.ceil(length / n - 2**-10), 1), max(16, math.ceil(sides / n)))
+                for length, n in ((down, height), (across, used))
+            )
+        rows, columns, s = np.indices((height, used, wide))
+        total = 0
+        for t in range(tall):
             u, v = columns + (s + 0.5) / wide - 0.5, rows + (t + 0.5) / tall - 0.5
-            total = total + _bilinear(picture, *_through(matrix, u, v), border, fill)
+            samples = _sample(picture, *_through(matrix, u, v), border, fill, matrices is not None)
+            total = total + samples.sum(axis=2)
         output = np.zeros((height, width, picture.shape[2]))
         output[:, :used] = (total / (tall * wide) - np.array(mean)) / np.array(std)
         results.append((output.transpose(2, 0, 1), matrix / matrix[2, 2], used))

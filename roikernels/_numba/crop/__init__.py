@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from roikernels._core.crop import LEAST_DETERMINANT, MOST_SAMPLES, Cropping
+from roikernels._core.crop import LEAST_DETERMINANT, Cropping
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.types import BOOL, FLOAT64, INT64, quietly
 from roikernels._geometry import crops
@@ -13,12 +13,12 @@ from roikernels._geometry.crops import BOX_CORNERS, BOXES
 from roikernels._numba.crop import sampling, upright
 from roikernels._numba.geometry.warps import is_convex, read_corners, steps_across
 from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
-from roikernels._numba.jit import as_int64, inline, kernel
+from roikernels._numba.jit import inline, kernel
 from roikernels._numba.simd.memory import assign, flat, get, memory_of
 from roikernels._numba.threads import run_shared
 
 _invert, _fit_to_corners = inline(crops.invert), inline(crops.fit_to_corners)
-_sample_counts = inline(crops.sample_counts)
+_sample_count, _sample_counts = inline(crops.sample_count), inline(crops.sample_counts)
 
 
 @inline
@@ -35,13 +35,13 @@ def tabulate(
     grids: HostArray,
     matrix_out: HostArray,
     width_out: HostArray,
-) -> int:
+) -> float:
     """Write each region's matrix and grid, and return the samples in one row of all the crops.
 
     `rows` is (K, 8) for corners, or (K, 6) or (K, 9) for matrices.
     """
-    keep_aspect, most_samples, height, width = rule
-    numbers, samples = rows.shape[1], as_int64(0)
+    keep_aspect, antialias, height, width, sides = rule
+    numbers, samples = rows.shape[1], 0.0
     for k in range(len(rows)):
         at, used = numbers * k, float(width)
         if numbers == 8:
@@ -53,7 +53,9 @@ def tabulate(
             last = _read_row(rows, at + 6) if numbers == 9 else (0.0, 0.0, 1.0)
             given = *_read_row(rows, at), *_read_row(rows, at + 3), *last
             matrix, corners, is_valid = _invert(given, height, width, LEAST_DETERMINANT)
-        each_v, each_u = _sample_counts(np, corners, height, used, most_samples)
+        each_v, each_u = (
+            _sample_counts(np, corners, height, used, sides) if antialias else (1.0, 1.0)
+        )
         for n, number in enumerate((*matrix, 1.0)):
             assign(matrices, 9 * k + n, number)
             assign(matrix_out, 9 * k + n, number if is_valid else 0.0)
@@ -62,30 +64,36 @@ def tabulate(
         assign(grids, GRID * k + ROW_LENGTH, used * is_valid)
         assign(grids, GRID * k + EACH_V, each_v)
         assign(grids, GRID * k + EACH_U, each_u)
-        samples += as_int64(each_v * each_u * used)
+        samples += each_v * each_u * used * is_valid
     return samples
 
 
 @lru_cache(maxsize=256)
 @quietly
 def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> Any:
+    """Return the sampling kernel, its arguments from `margin`, its scratch and a sample's work."""
     norms = np.array([cropping.fill, np.negative(cropping.mean), cropping.gain], cropping.real)
-    wanted = cropping.channels, cropping.size, cropping.channels_first, not cropping.replicate
-    return sampling.plan_sampling(shape, strides, dtype, *wanted, norms)
+    fades, margin = crops.edge_rule(cropping, max(shape[1:3]))
+    wanted = cropping.channels, cropping.size, cropping.channels_first, fades, norms
+    if cropping.kind is BOXES:
+        constants, *costs = upright.plan_upright(shape, strides, dtype, *wanted)
+        return upright.sample_upright, (margin, *constants), *costs
+    constants, *costs = sampling.plan_sampling(shape, strides, dtype, *wanted)
+    return sampling.sample_warped, (margin, *constants, None), *costs
 
 
 def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
     """Implement `CropEngine.crop`."""
     (out, *extras), rows, count = results, regions.coordinates, len(regions.image)
-    is_upright, height = cropping.kind is BOXES, cropping.size[0]
-    rule = int(cropping.keep_aspect), MOST_SAMPLES if cropping.antialias else 1, *cropping.size
+    is_upright, (height, width) = cropping.kind is BOXES, cropping.size
+    sides = picture.shape[1] + picture.shape[2]
+    rule = int(cropping.keep_aspect), int(cropping.antialias), height, width, sides
     tables = np.empty(9 * count, FLOAT64), np.empty(GRID * count, INT64)
     rows = rows.take(BOX_CORNERS, axis=1) if is_upright else rows
     samples = tabulate(rows, regions.image, rule, *tables, *extras)
     if out.size:
-        constants, scratch, work = _plan(cropping, picture.shape, picture.strides, picture.dtype)
-        data = memory_of(picture)
-        data = data.view(BOOL) if picture.dtype == BOOL else data
-        arguments = data, flat(out), *tables, *constants, None
-        sample = upright.sample_upright if is_upright else sampling.sample_warped
+        plan = _plan(cropping, picture.shape, picture.strides, picture.dtype)
+        (sample, constants, scratch, work), data = plan, memory_of(picture)
+        data = data.view(BOOL) if picture.dtype == BOOL and not is_upright else data
+        arguments = data, flat(out), *tables, *constants
         run_shared(sample, count * height, samples * height * work, *arguments, scratch=scratch)

@@ -31,6 +31,7 @@ from roikernels._numba.simd.vectors import (
 LANES = 8
 STRETCH = 256  # This many columns are located before any is read.
 WORD = 8  # bytes
+MOST_TOGETHER = 4  # One word holds this many channels, and registers interleave as many.
 # Added to a whole float64, this leaves it in the low bits: a 64-bit address with no conversion.
 BIAS = 1.5 * 2**52
 _BIAS_BITS = struct.unpack("q", struct.pack("d", BIAS))[0]

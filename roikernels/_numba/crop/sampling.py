@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roikernels._core.crop import MOST_SAMPLES
 from roikernels._core.device import DType, HostArray, Shape
 from roikernels._core.geometry import Size
-from roikernels._core.types import BOOL, INT64, UINT8
+from roikernels._core.types import BOOL, INT64, LONG_SUM, UINT8
 from roikernels._numba.crop.pixels import (
     BIAS,
     LANES,
+    MOST_TOGETHER,
     STRETCH,
     WORD,
     add_pairs,
@@ -37,7 +37,7 @@ from roikernels._numba.grids import (
     is_within,
 )
 from roikernels._numba.jit import as_int64, inline, kernel
-from roikernels._numba.simd.memory import clear, get, line_start, load, origin_of, store
+from roikernels._numba.simd.memory import LINE, clear, get, line_start, load, origin_of, store
 from roikernels._numba.simd.vectors import (
     Lanes,
     Vector,
@@ -52,14 +52,12 @@ from roikernels._numba.simd.vectors import (
     zeros,
 )
 
-# The scratch holds planes of zeros, weights off the picture, tables of weights, and then the sums.
-ZEROS, OFF, ROW_OFF, ROW_WEIGHTS, WEIGHTS = (n * STRETCH for n in (0, 4, 5, 6, 9))
-SUMS = WEIGHTS + 2 * MOST_SAMPLES * STRETCH
-ADDRESSES = (MOST_SAMPLES + 1) * STRETCH
+# The scratch holds planes of zeros, of four taps' weights, of the weights off the picture, and then
+# of the sums. The float64 scratch holds a plane of addresses, and then the totals of long sums.
+ZEROS, WEIGHTS, OFF, SUMS = (n * STRETCH for n in (0, 4, 8, 9))
 POSITIONS = (0.0,) * LANES
-_MARGIN = 1e-3  # Rounding moves a sample less than this from the line between two others.
+_ROUNDING = 1e-3  # Rounding moves a sample less than this from the line between two others.
 ROWS_AHEAD = 4  # The picture is prefetched this many rows of the crop ahead.
-_MOST_TOGETHER = 4  # One word holds this many channels, and registers interleave as many.
 
 
 class Layout(NamedTuple):
@@ -75,7 +73,7 @@ class Layout(NamedTuple):
     per_pixel: int
     height: int
     width: int
-    reach: int  # A sample differs from the edge up to 1 pixel off it, or 0 to replicate.
+    reach: int  # This is 1 if samples fade to the fill over the pixel beyond the edge, else 0.
     skip: int  # A word has this many bytes before its left pixel.
     spare: int  # It has this many after its right one.
     planes: int
@@ -90,12 +88,11 @@ class Layout(NamedTuple):
 class Bins(NamedTuple):
     """This holds an RoI operator's further arguments. Its matrices count samples, not pixels."""
 
-    margin: float  # A sample that is further from the edge pixels counts as 0.
     box: HostArray  # This gives the row of `out` for each matrix.
     mask: HostArray  # The kernel fills this, unless it is empty.
 
 
-def _reading(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
+def _choose_reads(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
     """Return a pixel's read offsets, each channel's plane, `pixel`, and a word's padding."""
     _, per_row, per_pixel, per_channel = steps
     offsets = [channel * per_channel for channel in channels]
@@ -104,41 +101,49 @@ def _reading(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[A
         return [], [], (), (0, 0)
     span, room, is_bytes = groups[-1] + 1 - groups[0], WORD - abs(per_pixel), dtype in (UINT8, BOOL)
     in_words = is_bytes and abs(per_row) >= WORD and room > 0
-    in_quartets = not is_bytes and span >= _MOST_TOGETHER - 1 and per_pixel > 0
-    if span <= _MOST_TOGETHER and (in_quartets or (in_words and span <= room)):
+    in_quartets = not is_bytes and span >= MOST_TOGETHER - 1 and per_pixel > 0
+    if span <= MOST_TOGETHER and (in_quartets or (in_words and span <= room)):
         groups, planes = groups[:1], [offset - groups[0] for offset in offsets]
     else:
         span, planes = int(in_words), np.searchsorted(groups, offsets).tolist()
     return groups, planes, (0,) * span, (max(-per_pixel, 0), room - span) if in_words else (0, 0)
 
 
-def plan_sampling(
+def plan_layout(
+    choose_reads: Callable[..., tuple[Any, ...]],
     shape: Shape,
     strides: Shape,
     dtype: DType,
     channels: Sequence[int],
     size: Size,
     channels_first: bool,
-    has_border: bool,
+    fades: bool,
     norms: HostArray,
-) -> tuple[tuple[Any, ...], Callable[[], tuple[Any, ...]], int]:
-    """Return the arguments from `layout` to `interleaved`, its scratch, and a sample's work.
+) -> tuple[Any, ...]:
+    """Return a kernel's arguments from `layout` to `interleaved`.
 
     The picture is (N, H, W, C). `norms` has rows for the fill, the negated mean and the gain.
     """
     (rows, columns), depth = size, len(channels)
     steps = [stride // dtype.itemsize * (n > 1) for n, stride in zip(shape, strides, strict=True)]
-    groups, planes, pixel, unused = _reading(channels, steps, dtype)
+    groups, planes, pixel, unused = choose_reads(channels, steps, dtype)
     count = len(groups) * max(len(pixel), 1)
     out_steps = (rows * columns, columns, 1) if channels_first else (1, columns * depth, depth)
     origin = origin_of(shape, strides, dtype.itemsize)
-    layout = origin, *steps[:3], *shape[1:3], int(has_border), *unused, count, rows, columns
-    interleaved = depth if depth <= _MOST_TOGETHER and not channels_first else 1
+    layout = origin, *steps[:3], *shape[1:3], int(fades), *unused, count, rows, columns
+    interleaved = depth if depth <= MOST_TOGETHER and not channels_first else 1
     tables = np.array(groups, INT64), np.array(planes, INT64) * STRETCH, norms.T.ravel()
-    room = SUMS + 3 * count * STRETCH + 16  # An upright box also keeps two of the picture's rows.
+    return (*layout, depth * rows * columns, *out_steps), *tables, pixel, (0,) * interleaved
+
+
+def plan_sampling(*given: Any) -> tuple[tuple[Any, ...], Callable[[], tuple[Any, ...]], int]:
+    """Return `plan_layout` of the arguments, a function that makes scratch, and a sample's work."""
+    layout, _, _, norms, pixel, _ = constants = plan_layout(_choose_reads, *given)
+    count = Layout(*layout).planes
+    room = count * STRETCH
     return (
-        ((*layout, depth * rows * columns, *out_steps), *tables, pixel, (0,) * interleaved),
-        lambda: (np.empty(ADDRESSES), np.empty(room, norms.dtype)),
+        constants,
+        lambda: (np.empty(2 * STRETCH + room), np.empty(SUMS + room + LINE, norms.dtype)),
         2 + (1 if pixel else 4) * count,
     )
 
@@ -167,7 +172,7 @@ def taps_at(position: Vector, side: int, reach: int, zero: Vector) -> tuple[Vect
 
 @inline
 def _is_inside(near: float, far: float, side: int) -> bool:
-    return (min(near, far) > _MARGIN) & (max(near, far) < side - 1 - _MARGIN)
+    return (min(near, far) > _ROUNDING) & (max(near, far) < side - 1 - _ROUNDING)
 
 
 @inline
@@ -203,7 +208,7 @@ def _locate(
     matrices: HostArray,
     at: int,
     place: tuple[float, float, int],
-    bins: Bins | None,
+    margin: float,
     count: int,
     off: int,
     tables: int,
@@ -224,7 +229,7 @@ def _locate(
     x_step, y_step, depth_step = x_step * apart, y_step * apart, depth_step * apart
     last = (count - 1) | (LANES - 1)
     far = depth + depth_step * last
-    is_inside = (far > _MARGIN * depth) & (depth > _MARGIN * far) & (depth > 0)
+    is_inside = (far > _ROUNDING * depth) & (depth > _ROUNDING * far) & (depth > 0)
     is_inside &= _is_inside(x0 / depth, (x0 + x_step * last) / far, x.width)
     is_inside &= _is_inside(y0 / depth, (y0 + y_step * last) / far, x.height)
     line, lanes, n = (
@@ -250,17 +255,35 @@ def _locate(
         across, down = _positions(line, lanes)
         column, left, right, beside = taps_at(across, x.width, x.reach, zero)
         row, upper, lower, above = taps_at(down, x.height, x.reach, zero)
-        rest = fma(beside, 1.0 - above, above)
-        if bins is not None:
-            counts = is_within(across, x.width, bins.margin) & is_within(
-                down, x.height, bins.margin
-            )
-            upper, lower = where(counts, upper, zero), where(counts, lower, zero)
-            rest = where(counts, zero, 1.0)
+        counts = is_within(across, x.width, margin) & is_within(down, x.height, margin)
+        upper, lower = where(counts, upper, zero), where(counts, lower, zero)
+        rest = where(counts, fma(beside, 1.0 - above, above), 1.0)
         store(scratch, tables + OFF + n, rest + load(scratch, tables + off + n, zero))
         _store_taps(x, (column, left, right), (row, upper, lower), n, tables, addresses, scratch)
         lanes, n = lanes + LANES, n + LANES
     return off if is_inside else OFF
+
+
+@inline
+def _carry(
+    x: Layout,
+    count: int,
+    has_totals: bool,
+    tables: int,
+    off: int,
+    totals: HostArray,
+    scratch: HostArray,
+) -> None:
+    """Add a block of a long sum to float64 totals, so that it cannot drift, and copy those back."""
+    nothing = zeros(POSITIONS)
+    for plane in range(0, (1 + x.planes) * STRETCH, STRETCH):
+        source = tables + (OFF + plane if plane else off)
+        for n in range(0, count, LANES):
+            total = load(scratch, source + n, nothing)
+            if has_totals:
+                total = total + load(totals, STRETCH + plane + n, nothing)
+            store(totals, STRETCH + plane + n, total)
+            store(scratch, tables + OFF + plane + n, total)
 
 
 @kernel
@@ -271,6 +294,7 @@ def sample_warped(
     out: HostArray,
     matrices: HostArray,
     grids: HostArray,
+    margin: float,
     layout: tuple[int, ...],
     groups: HostArray,
     planes: HostArray,
@@ -283,12 +307,13 @@ def sample_warped(
 ) -> None:
     """Write the rows of crops from `first` to `stop`.
 
+    A sample that is more than `margin` beyond the centres of the edge pixels is the fill.
     `groups` are the offsets at which a pixel is read, and `planes` say where each output channel is
     summed. `interleaved` is as long as the channels that one store writes.
     """
     x, tables = Layout(*layout), line_start(scratch)
     zero = cast(0, lane_numbers(zeros(POSITIONS), scratch))
-    clear(scratch, tables + ZEROS, tables + OFF, zero)
+    clear(scratch, tables + ZEROS, tables + WEIGHTS, zero)
     upper, lower = (
         reading_of(x, as_int64(0), x.per_row < 0),
         reading_of(x, x.per_row, x.per_row > 0),
@@ -306,9 +331,12 @@ def sample_warped(
         ahead += as_int64(ROWS_AHEAD * min(max(-99.0, get(matrices, at + 1)), 99.0)) * x.per_pixel
         for start in range(0, x.columns, STRETCH):
             count = min(max(used - start, 0), STRETCH)
+            samples = each_v * each_u if count else 0
             for i in range(top, bottom):
                 off, s, t = as_int64(ZEROS), as_int64(0), as_int64(0)
-                for sample in range(each_v * each_u if count else 0):
+                for sample in range(samples):
+                    is_first = sample % LONG_SUM == 0
+                    off = as_int64(ZEROS) if is_first else off
                     if bins is None:
                         u, v = start + ((s + 0.5) / each_u - 0.5), i + ((t + 0.5) / each_v - 0.5)
                         own = u, v, as_int64(1)
@@ -316,7 +344,7 @@ def sample_warped(
                         own = float(start * each_u + s), float(i * each_v + t), each_u
                     s, t = (s + 1, t) if s + 1 < each_u else (as_int64(0), t + 1)
                     off = _locate(
-                        x, matrices, at, own, bins, count, off, tables, addresses, scratch, zero
+                        x, matrices, at, own, margin, count, off, tables, addresses, scratch, zero
                     )
                     for group in range(len(groups)):
                         sums = tables + SUMS + group * STRETCH
@@ -329,10 +357,13 @@ def sample_warped(
                             w = load_planes(scratch, tables + WEIGHTS + n, (0, 0, 0, 0))
                             total = add_pairs(data, addresses, n, a, pixel, w[0], w[1], nothing)
                             total = add_pairs(data, addresses, n, b, pixel, w[2], w[3], total)
-                            if sample:  # Four separate terms would let a long sum drift.
+                            if not is_first:
                                 total = plus_planes(scratch, sums + n, total)
                             store_planes(scratch, sums + n, total)
                             n += LANES
+                    if samples > LONG_SUM and ((sample + 1) % LONG_SUM == 0 or t == each_v):
+                        _carry(x, count, sample >= LONG_SUM, tables, off, addresses, scratch)
+                        off = as_int64(OFF)
                 to = box * x.out_per_crop + i * x.out_per_row + start * x.out_per_pixel
                 place = (
                     to,

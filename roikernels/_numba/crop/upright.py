@@ -1,48 +1,164 @@
-"""This kernel computes what sampling.py does, for upright boxes.
+"""This kernel computes what sampling.py does for upright boxes, one axis after the other.
 
-Columns are located once, and a row of the picture is resized once. The last even row and the last
-odd one are kept, and each row of samples blends the two.
+A pixel's samples along an axis are merged into taps, one for each pixel of the picture that they
+weigh. Eight rows of a crop are made together. Each first sums its rows of the picture, with
+adjacent elements in the lanes. Those eight sums are transposed, so that a tap across them is one
+vector of rows and channels, and the result is transposed back. So the work follows the region's
+pixels, and no step gathers.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from roikernels._core.crop import MOST_SAMPLES
-from roikernels._core.device import HostArray
-from roikernels._numba.crop.pixels import (
-    BIAS,
-    LANES,
-    STRETCH,
-    add_pairs,
-    load_planes,
-    prefetch_rows,
-    store_planes,
-    write_stretch,
-)
-from roikernels._numba.crop.sampling import (
-    OFF,
-    POSITIONS,
-    ROW_OFF,
-    ROW_WEIGHTS,
-    ROWS_AHEAD,
-    SUMS,
-    WEIGHTS,
-    ZEROS,
-    Layout,
-    reading_of,
-    taps_at,
-)
+from roikernels._core.device import DType, HostArray
+from roikernels._core.types import BOOL, INT64
+from roikernels._numba.crop.pixels import LANES, MOST_TOGETHER, STRETCH, write_stretch
+from roikernels._numba.crop.sampling import Layout, plan_layout
 from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
-from roikernels._numba.jit import as_int64, kernel
-from roikernels._numba.simd.memory import clear, get, line_start, load, store
-from roikernels._numba.simd.vectors import (
-    Lanes,
-    cast,
-    fma,
-    lane_numbers,
-    zeros,
+from roikernels._numba.jit import as_int64, inline, kernel, routine
+from roikernels._numba.simd.memory import (
+    BLOCK,
+    LINE,
+    assign,
+    fetch,
+    get,
+    line_start,
+    load,
+    prefetch,
+    store,
+    transpose_block,
 )
+from roikernels._numba.simd.vectors import Lanes, Vector, at_most, fma, lanes_of, zeros
 
-_ROWS = MOST_SAMPLES * STRETCH  # The numbers of the rows start here among the addresses.
+_WINDOW = 384  # This many elements of a row are summed at a time, so they stay in the L1 cache.
+_RUN = 64  # They are read this many at a time.
+_FARTHEST_APART = 8  # Pixels that are further apart in memory are read one element at a time.
+_SHORT_SUM = 64  # Longer sums are added in blocks, so that they do not drift.
+
+# The scratch holds a plane of the samples off the picture, a window's rows, the same transposed,
+# the transposed sums of the crop's columns, and then the planes of each of the eight rows.
+_ROWS = STRETCH
+_COLUMNS = _ROWS + BLOCK * _WINDOW
+_SUMS = _COLUMNS + BLOCK * _WINDOW
+_PLANES = _SUMS + BLOCK * MOST_TOGETHER * STRETCH
+
+Axis = tuple[float, float, int, int, float]  # first sample, step, samples per pixel, side, margin
+
+
+def _choose_reads(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
+    """Return what sampling.py's `_choose_reads` does. Adjacent channels are summed together."""
+    offsets = [channel * steps[3] for channel in channels]
+    groups = sorted(set(offsets))
+    span = groups[-1] + 1 - groups[0]
+    if span <= MOST_TOGETHER and abs(steps[2]) <= _FARTHEST_APART:
+        return groups[:1], [offset - groups[0] for offset in offsets], (0,) * span, (0, 0)
+    return groups, np.searchsorted(groups, offsets).tolist(), (0,), (0, 0)
+
+
+def plan_upright(*given: Any) -> tuple[tuple[Any, ...], Callable[[], tuple[Any, ...]], int]:
+    """Do for `sample_upright` what `plan_sampling` does for `sample_warped`."""
+    layout, groups, planes, norms, pixel, interleaved = plan_layout(_choose_reads, *given)
+    x, real, ceiling = Layout(*layout), norms.dtype, 1 if given[2] == BOOL else None
+    # Three channels take the lanes of four, since LLVM moves a vector of 24 piece by piece.
+    lanes = (
+        lanes_of(real, BLOCK * (len(pixel) + (len(pixel) == 3))),
+        lanes_of(real, _RUN),
+        lanes_of(real, LANES),
+    )
+    # Two neighbouring pixels of a crop share at most two of the picture's.
+    taps = x.height + x.width + 4 * (BLOCK + STRETCH)
+    room = _PLANES + BLOCK * (x.planes * STRETCH + LINE) + LINE
+    return (
+        (layout, groups, planes, norms, interleaved, *lanes, ceiling),
+        lambda: (np.empty(taps, INT64), np.empty(taps, real), np.zeros(room, real)),
+        x.planes,
+    )
+
+
+@inline
+def _axis_of(scale: float, shift: float, each: int, side: int, margin: float) -> Axis:
+    """Return the samples along an axis, counted from its far end if the box is mirrored."""
+    step = scale / each
+    origin = shift + (step - scale) / 2
+    return side - 1 - origin if scale < 0 else origin, abs(step), each, side, margin
+
+
+@inline
+def _add_tap(pixels: HostArray, weights: HostArray, tap: int, pixel: int, weight: float) -> int:
+    """Append a tap unless it has no weight, which keeps out a NaN, and return the next place."""
+    assign(pixels, tap, pixel)
+    assign(weights, tap, weight)
+    return tap + (weight > 0)
+
+
+@routine
+def _merge_taps(
+    axis: Axis, first: int, count: int, pixels: HostArray, weights: HostArray, at: int
+) -> int:
+    """List the taps of `count` pixels of a crop from `first`, and return where the list ends.
+
+    For the j-th, `pixels[at + j]` is the place of its first tap, and `weights[at + j]` counts its
+    samples off the picture. The taps follow those entries.
+    """
+    (origin, step, each, side, margin), tap = axis, at + count + 1
+    for j in range(count):
+        assign(pixels, at + j, tap)
+        pixel, lower, upper, off = as_int64(0), 0.0, 0.0, each
+        for sample in range((first + j) * each, (first + j + 1) * each):
+            position = origin + sample * step
+            if -margin <= position <= side - 1 + margin:
+                position = min(max(position, 0.0), side - 1.0)
+                below = as_int64(position)
+                if below > pixel + 1:
+                    tap = _add_tap(pixels, weights, tap, pixel, lower)
+                    pixel, lower, upper = pixel + 1, upper, 0.0
+                if below > pixel:
+                    tap = _add_tap(pixels, weights, tap, pixel, lower)
+                    pixel, lower, upper = below, upper, 0.0
+                share = position - below
+                lower, upper, off = lower + (1 - share), upper + share, off - 1
+        tap = _add_tap(pixels, weights, tap, pixel, lower)
+        tap = _add_tap(pixels, weights, tap, pixel + 1, upper)
+        assign(weights, at + j, off)
+    assign(pixels, at + count, tap)
+    return tap
+
+
+@inline
+def _sum_rows(
+    data: HostArray,
+    run: tuple[int, int, int, int],
+    pixels: HostArray,
+    weights: HostArray,
+    at: int,
+    scratch: HostArray,
+    to: int,
+    zero: Vector,
+    ceiling: int | None,
+) -> None:
+    """Sum the rows of the picture that the crop's row listed at `at` weighs, into `scratch[to:]`.
+
+    `run` is the first element of row 0, the step to the next row, and to the next element, and the
+    number of elements. No element counts for more than `ceiling`.
+    """
+    (start, per_row, step, length), n = run, 0
+    first, stop = get(pixels, at), get(pixels, at + 1)
+    while n < length:
+        total, tap = zero, first
+        while tap < stop:
+            part, end = zero, min(tap + _SHORT_SUM, stop)
+            while tap < end:
+                address = start + get(pixels, tap) * per_row + n * step
+                prefetch(data, address + _WINDOW)
+                values = fetch(data, address, step, zero)
+                if ceiling is not None:
+                    values = at_most(values, ceiling)
+                part, tap = fma(values, get(weights, tap), part), tap + 1
+            total = total + part
+        store(scratch, to + n, total)
+        n += _RUN
 
 
 @kernel
@@ -53,120 +169,94 @@ def sample_upright(
     out: HostArray,
     matrices: HostArray,
     grids: HostArray,
+    margin: float,
     layout: tuple[int, ...],
     groups: HostArray,
     planes: HostArray,
     norms: HostArray,
-    pixel: Lanes,
     interleaved: Lanes,
-    bins: None,
-    addresses: HostArray,
+    tap_lanes: Lanes,
+    run_lanes: Lanes,
+    plane_lanes: Lanes,
+    ceiling: int | None,
+    pixels: HostArray,
+    weights: HostArray,
     scratch: HostArray,
 ) -> None:
-    """Write the rows of crops from `first` to `stop`, with the arguments of `sample_warped`."""
-    x, tables = Layout(*layout), line_start(scratch)
-    lanes = lane_numbers(zeros(POSITIONS), np.float64)
-    zero = cast(0, lane_numbers(lanes, scratch))
-    clear(scratch, tables + ZEROS, tables + OFF, zero)
-    last_row = (x.height - 1) * (x.per_row > 0)
-    sums, room, row_weights = tables + SUMS, x.planes * STRETCH, tables + ROW_WEIGHTS
+    """Write the rows of crops from `first` to `stop`, as `sample_warped` does."""
+    x, base, zero = Layout(*layout), line_start(scratch), zeros(tap_lanes)
+    span, room = x.planes // len(groups), x.planes * STRETCH + LINE
     while first < stop:
         k, top = divmod(first, x.rows)
-        bottom, at = min(top + stop - first, x.rows), 9 * k
+        bottom, at, used = min(top + stop - first, x.rows), 9 * k, get(grids, GRID * k + ROW_LENGTH)
         each_v, each_u = get(grids, GRID * k + EACH_V), get(grids, GRID * k + EACH_U)
-        used, base = (
-            get(grids, GRID * k + ROW_LENGTH),
-            x.origin + get(grids, GRID * k + IMAGE) * x.per_image,
-        )
-        ahead = (
-            as_int64(min(max(1.0, ROWS_AHEAD * get(matrices, at + 4) / each_v), 99.0)) * x.per_row
-        )
+        across = _axis_of(get(matrices, at), get(matrices, at + 2), each_u, x.width, margin)
+        down = _axis_of(get(matrices, at + 4), get(matrices, at + 5), each_v, x.height, margin)
+        corner = x.origin + get(grids, GRID * k + IMAGE) * x.per_image
+        per_pixel, per_row = x.per_pixel, x.per_row
+        if get(matrices, at) < 0:
+            corner, per_pixel = corner + (x.width - 1) * per_pixel, -per_pixel
+        if get(matrices, at + 4) < 0:
+            corner, per_row = corner + (x.height - 1) * per_row, -per_row
+        # A window's elements are `step` apart in the picture, and its pixels `apart` in the window.
+        step, apart = (1, per_pixel) if abs(per_pixel) <= _FARTHEST_APART else (per_pixel, 1)
+        window = (_WINDOW - span) // max(abs(apart), 1)
+
         for start in range(0, x.columns, STRETCH):
             count = min(max(used - start, 0), STRETCH)
-            for sample in range(each_u):
-                n, u = 0, start + ((sample + 0.5) / each_u - 0.5)
-                while n < count:
-                    across = fma(lanes + (u + n), get(matrices, at), get(matrices, at + 2))
-                    column, left, right, beside = taps_at(across, x.width, x.reach, zero)
-                    store(addresses, sample * STRETCH + n, fma(column, x.per_pixel, BIAS))
-                    store_planes(
-                        scratch, tables + WEIGHTS + 2 * sample * STRETCH + n, (left, right)
-                    )
-                    beside += load(scratch, tables + (OFF if sample else ZEROS) + n, zero)
-                    store(scratch, tables + OFF + n, beside)
-                    n += LANES
-            even, odd, taken = as_int64(-1), as_int64(-1), as_int64(LANES)
-            for i in range(top, bottom):
-                above = 0.0
-                for sample in range(each_v if count else 0):
-                    if taken == LANES:  # Locate the next rows of samples together.
-                        v = (lanes + (i * each_v + sample + 0.5)) / each_v - 0.5
-                        down = fma(v, get(matrices, at + 4), get(matrices, at + 5))
-                        row, upper, lower, rest = taps_at(down, x.height, x.reach, zero)
-                        store(addresses, _ROWS, row)
-                        store_planes(scratch, row_weights, (upper, lower, rest))
-                        taken = 0
-                    y = as_int64(get(addresses, _ROWS + taken))
-                    rises, falls = (
-                        get(scratch, row_weights + taken),
-                        get(scratch, row_weights + STRETCH + taken),
-                    )
-                    above, taken = (
-                        above + get(scratch, row_weights + 2 * STRETCH + taken),
-                        taken + 1,
-                    )
-                    for own in range(y + (rises == 0), y + 1 + (falls > 0)):
-                        if own == (odd if own & 1 else even):
-                            continue
-                        even, odd = (even, own) if own & 1 else (own, odd)
-                        for group in range(len(groups)):
-                            corner = base + own * x.per_row + get(groups, group)
-                            reading = reading_of(x, corner, own == last_row)
-                            line = sums + (1 + (own & 1)) * room + group * STRETCH
-                            for t in range(each_u):
-                                n, earlier = 0, line if t else tables + ZEROS
-                                table, weights = t * STRETCH, tables + WEIGHTS + 2 * t * STRETCH
-                                while n < count:
-                                    prefetch_rows(data, addresses, table + n, corner + ahead)
-                                    w = load_planes(scratch, weights + n, (0, 0))
-                                    total = load_planes(scratch, earlier + n, pixel)
-                                    total = add_pairs(
-                                        data,
-                                        addresses,
-                                        table + n,
-                                        reading,
-                                        pixel,
-                                        w[0],
-                                        w[1],
-                                        total,
-                                    )
-                                    store_planes(scratch, line + n, total)
-                                    n += LANES
-                    for plane in range(sums, sums + room, STRETCH):
-                        n, earlier = 0, plane if sample else tables + ZEROS
-                        a = plane + (1 + (y & 1)) * room if rises > 0 else tables + ZEROS
-                        b = plane + (2 - (y & 1)) * room if falls > 0 else tables + ZEROS
-                        while n < count:
-                            value = fma(
-                                load(scratch, a + n, zero), rises, load(scratch, earlier + n, zero)
+            end = _merge_taps(across, start, count, pixels, weights, as_int64(0))
+            for tile in range(top, bottom, BLOCK):
+                rows = min(bottom - tile, BLOCK)
+                _merge_taps(down, tile, rows, pixels, weights, end)
+                for group in range(len(groups)):
+                    j, tap, total = 0, count + 1, zero
+                    while j < count:
+                        low = get(pixels, tap) - 1 if tap < end else 0
+                        low, high = max(low, 0), min(low + window, get(pixels, end - 1) + 1)
+                        length = (high - low - 1) * abs(apart) + span if tap < end else 0
+                        lowest = low if apart > 0 else high - 1
+                        address = corner + get(groups, group) + lowest * per_pixel
+                        run, nothing = (address, per_row, step, length), zeros(run_lanes)
+                        for i in range(rows):
+                            to = base + _ROWS + i * _WINDOW
+                            _sum_rows(
+                                data, run, pixels, weights, end + i, scratch, to, nothing, ceiling
                             )
-                            store(scratch, plane + n, fma(load(scratch, b + n, zero), falls, value))
-                            n += LANES
-                n, off = 0, OFF if above == 0 and each_v == 1 else ROW_OFF
-                while n < count and off == ROW_OFF:
-                    beside = load(scratch, tables + OFF + n, zero)
-                    store(scratch, tables + off + n, fma(beside, each_v - above, above * each_u))
-                    n += LANES
-                to = k * x.out_per_crop + i * x.out_per_row + start * x.out_per_pixel
-                place = (
-                    to,
-                    x.out_per_channel,
-                    x.out_per_pixel,
-                    count,
-                    min(x.columns - start, STRETCH),
-                )
-                share = 1 / (each_v * each_u)
-                write_stretch(
-                    out, place, planes, norms, interleaved, scratch, sums, tables + off, share
-                )
+                        for n in range(0, length, BLOCK):
+                            to = base + _COLUMNS + n * BLOCK
+                            transpose_block(scratch, base + _ROWS + n, _WINDOW, scratch, to, BLOCK)
+                        # A column whose taps go on beyond this window keeps its total for the next.
+                        columns = base + _COLUMNS - lowest * apart * BLOCK
+                        while j < count:
+                            part, last = zero, get(pixels, j + 1)
+                            while tap < last and get(pixels, tap) < high:
+                                own = load(
+                                    scratch, columns + get(pixels, tap) * apart * BLOCK, zero
+                                )
+                                part, tap = fma(own, get(weights, tap), part), tap + 1
+                            total = total + part
+                            if tap < last:
+                                break
+                            store(scratch, base + _SUMS + j * span * BLOCK, total)
+                            j, total = j + 1, zero
+                    for c in range(span):
+                        to = base + _PLANES + (group * span + c) * STRETCH
+                        for n in range(0, count, BLOCK):
+                            sums = base + _SUMS + (n * span + c) * BLOCK
+                            transpose_block(scratch, sums, span * BLOCK, scratch, to + n, room)
+
+                share, length = 1 / (each_v * each_u), min(x.columns - start, STRETCH)
+                for i in range(rows):
+                    above = get(weights, end + i)
+                    for n in range(
+                        0, count if above or not i or get(weights, end + i - 1) else 0, LANES
+                    ):
+                        beside = load(weights, n, zeros(plane_lanes))
+                        store(scratch, base + n, fma(beside, each_v - above, above * each_u))
+                    to = k * x.out_per_crop + (tile + i) * x.out_per_row + start * x.out_per_pixel
+                    place = to, x.out_per_channel, x.out_per_pixel, count, length
+                    sums = base + _PLANES + i * room
+                    write_stretch(
+                        out, place, planes, norms, interleaved, scratch, sums, base, share
+                    )
         first += bottom - top

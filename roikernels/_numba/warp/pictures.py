@@ -34,6 +34,6 @@ def _plan(shape: Shape, strides: Shape, dtype: DType, size: Size, channels_first
 def forward(x: HostArray, grids: Grids, out: HostArray, summary: Summary) -> None:
     size = out.shape[2:]
     constants, scratch, work = _plan(x.shape, x.strides, x.dtype, size, out.flags.c_contiguous)
-    given = memory_of(x), flat(out), grids.matrix, grids.grid, *constants
-    bins, rows = Bins(grids.margin, grids.box, grids.mask), len(grids.box) * size[0]
+    given = memory_of(x), flat(out), grids.matrix, grids.grid, grids.margin, *constants
+    bins, rows = Bins(grids.box, grids.mask), len(grids.box) * size[0]
     run_shared(sample_warped, rows, summary.reads / 4 * work, *given, bins, scratch=scratch)

@@ -55,15 +55,13 @@ def _shapes(*arguments: Any) -> list[Tensor]:
 def _composition(*arguments: Any, for_onnx: bool) -> list[Tensor]:
     named = _named(arguments)
     image, kind = named["image"], CROP.box_kinds[named["kind"]]
-    image = image if image.dim() > 2 else image[..., None]
-    image = image if image.dim() > 3 else image[None]
     parts = [part for part in named["box_sets"] or [named["boxes"]] if part.dim() == 3]
     size, *others = arguments[-len(_OPTIONS) + 1 :]
     with quiet_tracer():
         # An empty set may have either shape.
         parts.sort(key=lambda part: -example_size(part.shape[0]))
         rows = int(parts[0].shape[1]) if parts and kind.is_matrix else 3
-        depth, size = int(image.shape[3]), [int(n) for n in size]
+        depth, size = int(image.shape[-1]) if image.dim() > 2 else 1, [int(n) for n in size]
     return composed.crop(pictures.describe_crop(kind, rows, depth, size, *others), image, named)
 
 

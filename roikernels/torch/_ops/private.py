@@ -48,6 +48,17 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def while_loop(
+    goes_on: Callable[..., Tensor], body: Callable[..., Any], carried: Any, constant: Any
+) -> list[Tensor]:
+    """Record a loop in the graph that is being traced. Both functions take `*carried, *constant`.
+
+    The public `torch.while_loop` traces them again with Dynamo, which turns even sizes of 1 into
+    symbols, so that they no longer broadcast.
+    """
+    return list(torch.ops.higher_order.while_loop(goes_on, body, carried, constant))
+
+
 def register_result(result: type) -> None:
     """Let `torch.export` save and load programs that return a named tuple of ours.
 
