@@ -82,6 +82,42 @@ def _least_bytes(data, direction):
     return int(3 * height * width * (read + 4 * len(matrices)))
 
 
+def _smooth_frame(rng, sides):
+    """Return a picture on which the peers' other filters and edges nearly agree with ours."""
+    phases = np.indices((*sides, 3)).T @ rng.uniform([0.02, 0.02, 1], [0.06, 0.06, 2])
+    return np.ascontiguousarray(128 + 127 * np.sin(phases.T), np.uint8)
+
+
+def _thumbnails(dtype, piled, small):
+    rng = np.random.default_rng(0)
+    sides, side, size = ((108, 192), 100, 32) if small else ((1080, 1920), 700, 224)
+    corners = rng.integers(0, np.array(sides[::-1]) - side, (8, 2))
+    boxes = np.hstack([corners, corners + side]).astype(np.float32)
+    options = {"output_size": size, "dtype": "uint8", "channels_first": False}
+    return ArrayData("crop", {"image": _smooth_frame(rng, sides), "boxes": boxes}, options)
+
+
+def cykooz(data):
+    """The frame is put in the library's own type beforehand, which spares it a copy."""
+    import cykooz_resizer as cy
+
+    image, size = data.arrays["image"], data.options["output_size"]
+    source = cy.ImageData(*image.shape[1::-1], cy.PixelType.U8x3, image.tobytes())
+    resizer, pool = cy.Resizer(), cy.ResizerThreadPool(rk.get_num_threads())
+    box_filter = cy.ResizeAlg.convolution(cy.FilterType.box)
+    options = [
+        cy.ResizeOptions(box_filter, False, cy.CropBox(x1, y1, x2 - x1, y2 - y1), thread_pool=pool)
+        for x1, y1, x2, y2 in data.arrays["boxes"].tolist()
+    ]
+
+    def thumbnail(own):
+        target = cy.ImageData(size, size, cy.PixelType.U8x3)
+        resizer.resize(source, target, own)
+        return np.frombuffer(target.get_buffer(), np.uint8).reshape(size, size, 3)
+
+    return lambda: np.stack([thumbnail(own) for own in options])
+
+
 ROWS = {
     "pose": ArrayRow(
         "Pose crops",
@@ -96,7 +132,16 @@ ROWS = {
         gpu_targets=(3,),
         dtype="uint8",
         least_bytes=_least_bytes,
-    )
+    ),
+    "thumbnails": ArrayRow(
+        "Thumbnails",
+        "crop",
+        _thumbnails,
+        # Its box filter takes whole pixels, so its centre is up to half a pixel from ours.
+        peers=(Peer("cykooz", cykooz, ("cpu",), tolerance=10 / 255),),
+        cpu_targets=(2,),
+        dtype="uint8",
+    ),
 }
 
 
@@ -111,9 +156,7 @@ def _pair(image, size, crops, normalised, **options):
 
 
 def odd_calls(rng):
-    # It is smooth, so that OpenCV's other filter and its edges agree with ours.
-    phases = np.indices((720, 1280, 3)).T @ rng.uniform([0.02, 0.02, 1], [0.06, 0.06, 2])
-    frame = np.ascontiguousarray(128 + 127 * np.sin(phases.T), np.uint8)
+    frame = _smooth_frame(rng, (720, 1280))
     pictures = {"BGR": frame, "grey": frame[..., :1].copy(), "float32": frame.astype(np.float32)}
     # The picture, how many regions, their height, the crop's size, and whether it is normalised.
     for name, count, tall, size, normalised in [
