@@ -79,3 +79,22 @@ def test_the_rest_become_standard_nodes_that_follow_their_inputs(ops):
     feed = {each.name: t.numpy() for each, t in zip(session.get_inputs(), inputs(3.0), strict=True)}
     for got, want in zip(session.run(None, feed), results(*inputs(3.0)), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("scale", "points"), [(0.5, 1), (1.0, 5)])
+def test_feature_alignment_and_carafe_become_mmcv_s_own_nodes(ops, scale, points):
+    def layers(x, boxes, masks):
+        return ops.CARAFE(3, 1, 2)(ops.rotated_feature_align(x, boxes, scale, points), masks)
+
+    model = exported(Call(layers), torch.rand(1, 2, 3, 3), torch.rand(9, 5), torch.rand(1, 9, 6, 6))
+    assert b"MMCVRotatedFeatureAlign" in model
+    assert b"MMCVCARAFE" in model
+
+
+def test_turned_filters_follow_their_weights(ops):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    indices, weight = torch.tensor([[[[1, 2]]], [[[2, 1]]]]).int(), torch.rand(3, 2, 2, 1, 1)
+    turned = Call(lambda weight: ops.active_rotated_filter(weight, indices))
+    session = onnxruntime.InferenceSession(exported(turned, weight + 1))
+    (got,) = session.run(None, {session.get_inputs()[0].name: weight.numpy()})
+    np.testing.assert_array_equal(got, turned(weight))

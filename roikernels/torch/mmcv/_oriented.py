@@ -27,7 +27,9 @@ def _sample_boxes(like: Tensor, boxes: Tensor, spatial_scale: float, points: int
 
     The extension reads the first number of a box as the row, and trained weights depend on that.
     """
-    images, _, height, width = like.shape
+    images, _, height, width = map(
+        int, like.shape
+    )  # ONNX's exporter fails on a traced size times 1.
     if boxes.numel() != images * height * width * 5:
         raise ValueError(
             f"best_rbboxes must hold a box for each pixel, as ({images}, {height}, {width}, 5), "
@@ -37,7 +39,7 @@ def _sample_boxes(like: Tensor, boxes: Tensor, spatial_scale: float, points: int
     boxes = widened(boxes.detach()).reshape(-1, 5)
     y, x, w, h = (boxes[:, :4] * spatial_scale).unbind(1)
     cos, sin = boxes[:, 4].cos() / 2, boxes[:, 4].sin() / 2
-    corners = [(u * w, v * h) for u in (1, -1) for v in (1, -1) if points > 1]
+    corners = [(u, v) for u in (w, -w) for v in (h, -h) if points > 1]
     xs = torch.stack([x, *[x + cos * u - sin * v for u, v in corners]], 1).flatten()
     ys = torch.stack([y, *[y + sin * u + cos * v for u, v in corners]], 1).flatten()
     xs, ys = xs.clamp(-2, width + 1) + 0.5, ys.clamp(-2, height + 1) + 0.5
@@ -75,7 +77,8 @@ def _places(weight: Tensor, indices: Tensor) -> Tensor:
 def active_rotated_filter_forward(input: Tensor, indices: Tensor, output: Tensor) -> None:
     """Write a copy of each filter for each turn, with its weights moved as `indices` says."""
     places = _places(input, indices)
-    output.view(places.shape).scatter_(3, places, input.flatten(2)[:, None].expand_as(places))
+    weights = input.flatten(2)[:, None].expand_as(places)
+    fill(output, torch.zeros_like(weights).scatter(3, places, weights).reshape(output.shape))
 
 
 def active_rotated_filter_backward(grad_out: Tensor, indices: Tensor, grad_in: Tensor) -> None:

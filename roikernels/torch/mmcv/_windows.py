@@ -56,7 +56,7 @@ def _reassembled(
     features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> Tensor:
     """Upsample a map, weighing the window around each source pixel by the new pixel's own mask."""
-    height, width = features.shape[2:]
+    height, width = map(int, features.shape[2:])  # ONNX's exporter fails on a traced size plus 0.
     padded = functional.pad(widened(features), [kernel_size // 2] * 4)
     padded = torch.unflatten(padded, 1, (group_size, -1, 1))
     # The new pixels that share a source pixel go on an axis of their own, before the rows.
@@ -95,7 +95,7 @@ def carafe_forward(
     features: Tensor, masks: Tensor, rfeatures: Tensor, *rest: Any, **named: Any
 ) -> None:
     """Run CARAFE. `rest` is two scratch tensors, the output, and any options."""
-    rfeatures.copy_(features)  # mmcv gives the backward this in place of the features.
+    fill(rfeatures, features.clone())  # mmcv gives the backward this in place of the features.
     carafe_naive_forward(features, masks, *rest[2:], **named)
 
 
