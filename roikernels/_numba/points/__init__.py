@@ -137,7 +137,7 @@ def _visit(
         )
 
     arguments = flat(value), *_flat_pair(moves, moves), flat(columns), gradients, adds, *positions
-    constants = sizes, lanes_of(job.real, LANES), lanes
+    constants = sizes, lanes_of(job.real, LANES), lanes, (0,) * (job.channels == len(lanes))
     threads.run_shared(visit_samples, items, work, *arguments, *constants, scratch=scratch)
 
 

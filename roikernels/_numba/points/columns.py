@@ -7,7 +7,7 @@ has the lanes across channels. A thread owns some output pixels, except that for
 value it owns some channels. So even one image with one head is shared, and no sum's order changes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from roikernels._core.device import HostArray
 from roikernels._numba.jit import inline, kernel
@@ -31,63 +31,83 @@ class Sizes(NamedTuple):
     queries: int
     first: int
     plane: int  # This is the number of output pixels in an image.
-    run: int  # An item has this many queries,
-    slices: int  # and one of this many slices of all heads' channels.
+    run: int  # An item has at most this many queries.
+    slices: int  # This many items share the channels of all heads.
+
+
+class _Head(NamedTuple):
+    """This describes the channels of one head that an item has."""
+
+    at: int  # They start here in the value's first pixel.
+    step: int  # The next pixel is this far on.
+    channels: int
+    zero: Vector
+    # This has an item if they are exactly one vector. Being a type, it removes the loops and tests,
+    # which would double the time for such a narrow head.
+    single: tuple[int, ...]
+
+
+@inline
+def _load(array: HostArray, at: int, head: _Head) -> Vector:
+    return load(array, at, head.zero) if len(head.single) else channels_at(array, at, head.zero)
+
+
+@inline
+def _corners(head: _Head, pixels: HostArray, lane: int) -> tuple[int, int, int, int]:
+    """Return where a sample's four taps start in the value."""
+    a, b = get(pixels, lane), get(pixels, lane + LANES)
+    c, d = get(pixels, lane + 2 * LANES), get(pixels, lane + 3 * LANES)
+    at, step = head.at, head.step
+    return at + a * step, at + b * step, at + c * step, at + d * step
+
+
+@inline
+def _weights(numbers: HostArray, lane: int) -> tuple[float, float, float, float]:
+    a, b = get(numbers, lane), get(numbers, lane + LANES)
+    return a, b, get(numbers, lane + 2 * LANES), get(numbers, lane + 3 * LANES)
 
 
 @inline
 def _sample(
     value: HostArray,
-    at: int,
-    step: int,
-    count: int,
+    head: _Head,
     pixels: HostArray,
     numbers: HostArray,
     lane: int,
     columns: HostArray,
     to: int,
-    zero: Vector,
 ) -> None:
-    """Write `count` channels of one sample."""
-    a, b = at + get(pixels, lane) * step, at + get(pixels, lane + LANES) * step
-    c, d = at + get(pixels, lane + 2 * LANES) * step, at + get(pixels, lane + 3 * LANES) * step
-    of_a, of_b = get(numbers, lane), get(numbers, lane + LANES)
-    of_c, of_d = get(numbers, lane + 2 * LANES), get(numbers, lane + 3 * LANES)
-    for channel in range(0, count, width(zero)):
-        sums = zero + of_a  # Off the map this is 0, or NaN.
-        if a >= at:
-            sums = channels_at(value, a + channel, zero) * of_a
-            sums = fma(channels_at(value, b + channel, zero), of_b, sums)
-            sums = fma(channels_at(value, c + channel, zero), of_c, sums)
-            sums = fma(channels_at(value, d + channel, zero), of_d, sums)
-        store(columns, to + channel, sums, count - channel)
+    """Write one sample's channels."""
+    (a, b, c, d), weights = _corners(head, pixels, lane), _weights(numbers, lane)
+    for channel in range(0, head.channels, width(head.zero)):
+        sums = head.zero + weights[0]  # Off the map this is 0, or NaN.
+        if get(pixels, lane) >= 0:
+            sums = _load(value, a + channel, head) * weights[0]
+            sums = fma(_load(value, b + channel, head), weights[1], sums)
+            sums = fma(_load(value, c + channel, head), weights[2], sums)
+            sums = fma(_load(value, d + channel, head), weights[3], sums)
+        store(columns, to + channel, sums, head.channels - channel)
 
 
 @inline
-def _dots(
+def _dot(
     value: HostArray,
-    at: int,
-    step: int,
-    count: int,
+    head: _Head,
     pixels: HostArray,
     dots: HostArray,
     lane: int,
-    columns: HostArray,
-    start: int,
-    zero: Vector,
+    grads: HostArray,
+    at: int,
 ) -> None:
     """Write the terms of each tap's dot with one sample's gradient."""
-    a = b = c = d = zero
-    for channel in range(0, count if get(pixels, lane) >= 0 else 0, width(zero)):
-        grad, left = channels_at(columns, start + channel, zero), count - channel
-        tap = channels_at(value, at + channel + get(pixels, lane) * step, zero)
-        a = first_lanes(left, fma(grad, tap, a), a, dots)
-        tap = channels_at(value, at + channel + get(pixels, lane + LANES) * step, zero)
-        b = first_lanes(left, fma(grad, tap, b), b, dots)
-        tap = channels_at(value, at + channel + get(pixels, lane + 2 * LANES) * step, zero)
-        c = first_lanes(left, fma(grad, tap, c), c, dots)
-        tap = channels_at(value, at + channel + get(pixels, lane + 3 * LANES) * step, zero)
-        d = first_lanes(left, fma(grad, tap, d), d, dots)
+    corners = _corners(head, pixels, lane)
+    a = b = c = d = head.zero
+    for channel in range(0, head.channels if get(pixels, lane) >= 0 else 0, width(head.zero)):
+        grad, left = _load(grads, at + channel, head), head.channels - channel
+        a = first_lanes(left, fma(grad, _load(value, corners[0] + channel, head), a), a, dots)
+        b = first_lanes(left, fma(grad, _load(value, corners[1] + channel, head), b), b, dots)
+        c = first_lanes(left, fma(grad, _load(value, corners[2] + channel, head), c), c, dots)
+        d = first_lanes(left, fma(grad, _load(value, corners[3] + channel, head), d), d, dots)
     store(dots, lane * LANES, narrowed(a))
     store(dots, (lane + LANES) * LANES, narrowed(b))
     store(dots, (lane + 2 * LANES) * LANES, narrowed(c))
@@ -95,34 +115,23 @@ def _dots(
 
 
 @inline
-def _add(sums: HostArray, at: int, count: int, grad: Vector, weight: float) -> None:
-    store(sums, at, fma(grad, weight, channels_at(sums, at, grad)), count)
-
-
-@inline
 def _spread(
     sums: HostArray,
-    at: int,
-    step: int,
-    count: int,
+    head: _Head,
     pixels: HostArray,
     numbers: HostArray,
     lane: int,
-    columns: HostArray,
-    start: int,
-    zero: Vector,
+    grads: HostArray,
+    at: int,
 ) -> None:
-    """Add `count` channels of one sample's gradient to its taps."""
-    a, b = at + get(pixels, lane) * step, at + get(pixels, lane + LANES) * step
-    c, d = at + get(pixels, lane + 2 * LANES) * step, at + get(pixels, lane + 3 * LANES) * step
-    of_a, of_b = get(numbers, lane), get(numbers, lane + LANES)
-    of_c, of_d = get(numbers, lane + 2 * LANES), get(numbers, lane + 3 * LANES)
-    for channel in range(0, count if a >= at else 0, width(zero)):
-        grad, left = channels_at(columns, start + channel, zero), count - channel
-        _add(sums, a + channel, left, grad, of_a)
-        _add(sums, b + channel, left, grad, of_b)
-        _add(sums, c + channel, left, grad, of_c)
-        _add(sums, d + channel, left, grad, of_d)
+    """Add one sample's gradient to its taps."""
+    (a, b, c, d), weights = _corners(head, pixels, lane), _weights(numbers, lane)
+    for channel in range(0, head.channels if get(pixels, lane) >= 0 else 0, width(head.zero)):
+        grad, left = _load(grads, at + channel, head), head.channels - channel
+        store(sums, a + channel, fma(grad, weights[0], _load(sums, a + channel, head)), left)
+        store(sums, b + channel, fma(grad, weights[1], _load(sums, b + channel, head)), left)
+        store(sums, c + channel, fma(grad, weights[2], _load(sums, c + channel, head)), left)
+        store(sums, d + channel, fma(grad, weights[3], _load(sums, d + channel, head)), left)
 
 
 @kernel
@@ -140,9 +149,10 @@ def visit_samples(
     sizes: Sizes,
     point_lanes: Lanes,
     lanes: Lanes,
+    single: tuple[int, ...],
     pixels: HostArray,
     numbers: HostArray,
-    dots: Any,
+    dots: HostArray,
 ) -> None:
     """Write `columns`, unless they hold a gradient, as they do if an option is not None.
 
@@ -152,63 +162,43 @@ def visit_samples(
     zero, no_points, points = zeros(lanes), zeros(point_lanes), len(taps[0])
     channels, plane, step = sizes.channels, sizes.plane, sizes.heads * sizes.channels
     runs, vectors = -(-sizes.queries // sizes.run), -(-step // width(zero))
-    one, sides = no_points + 1, (cast(sizes.height, no_points), cast(sizes.width, no_points))
+    sides = cast(sizes.height, no_points), cast(sizes.width, no_points)
+    ones, has_slopes = (no_points + 1, no_points + 1), gradients is not None
     for item in range(first, stop):
         rest, part = divmod(item, sizes.slices)
         image, begin = rest // runs, rest % runs * sizes.run
-        end, origin = (
-            min(begin + sizes.run, sizes.queries),
-            image * sizes.height * sizes.width * step,
-        )
+        end = min(begin + sizes.run, sizes.queries)
+        origin = image * sizes.height * sizes.width * step
         low = vectors * part // sizes.slices * width(zero)
         high = min(vectors * (part + 1) // sizes.slices * width(zero), step)
-        first_head, end_head = low // channels, -(-high // channels)
         for run in range(begin, end, RUN):
-            for point in range(points):
-                for head in range(first_head, end_head):
-                    channel = max(head * channels, low)
-                    count, at = min((head + 1) * channels, high) - channel, origin + channel
-                    planes = ((image * sizes.heads + head) * points + point) * plane
+            for number in range(low // channels, -(-high // channels)):
+                channel = max(number * channels, low)
+                count = width(zero) if len(single) else min((number + 1) * channels, high) - channel
+                head = _Head(origin + channel, step, count, zero, single)
+                for point in range(points):
+                    planes = ((image * sizes.heads + number) * points + point) * plane
                     for query in range(run, min(run + RUN, end), LANES):
                         own, some = planes + sizes.first + query, min(end - query, LANES)
                         # There are too many planes for the hardware to prefetch.
-                        later = (
-                            points * plane
-                            if head + 1 < end_head
-                            else plane - (head - first_head) * points * plane
-                        )
-                        prefetch(offsets, planes + own + 2 * later)
-                        prefetch(offsets, planes + own + 2 * later + plane)
-                        prefetch(mask, own + later)
+                        prefetch(offsets, planes + own + 4 * plane)
+                        prefetch(offsets, planes + own + 5 * plane)
+                        prefetch(mask, own + 2 * plane)
                         y = load(corners[0], query, no_points) + get(taps[0], point)
                         x = load(corners[1], query, no_points) + get(taps[1], point)
                         y += fetch(offsets, planes + own, 1, no_points)
                         x += fetch(offsets, planes + own + plane, 1, no_points)
-                        factor = fetch(mask, own, 1, no_points) if mask.size else one
-                        write_taps(
-                            (y, x),
-                            factor,
-                            sides,
-                            0,
-                            (one, one),
-                            pixels,
-                            numbers,
-                            0,
-                            gradients is not None,
-                        )
+                        factor = fetch(mask, own, 1, no_points) if mask.size else ones[0]
+                        write_taps((y, x), factor, sides, 0, ones, pixels, numbers, 0, has_slopes)
                         row = ((image * sizes.queries + query) * points + point) * step + channel
                         for lane in range(some):
-                            to = row + lane * points * step
+                            at = row + lane * points * step
                             if gradients is not None:
-                                _dots(value, at, step, count, pixels, dots, lane, columns, to, zero)
+                                _dot(value, head, pixels, dots, lane, columns, at)
                             elif adds is not None:
-                                _spread(
-                                    value, at, step, count, pixels, numbers, lane, columns, to, zero
-                                )
+                                _spread(value, head, pixels, numbers, lane, columns, at)
                             else:
-                                _sample(
-                                    value, at, step, count, pixels, numbers, lane, columns, to, zero
-                                )
+                                _sample(value, head, pixels, numbers, lane, columns, at)
                         if gradients is not None:
                             x, y, factor = point_gradients(dots, numbers, no_points)
                             if gradients[0].size:
