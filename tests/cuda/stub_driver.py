@@ -1,7 +1,8 @@
 """This puts two pretend GPUs under real CuPy, whose compiler, pools, streams and launcher run.
 
 Work waits in its stream until something synchronises, and then runs in the emulator, so a wrong
-stream or a buffer freed too early gives a wrong result. CuPy's own kernels do not run.
+stream or a buffer freed too early gives a wrong result. CuPy's own kernels and cuBLAS do not
+run, so matrix products take our plain kernel.
 
     pytest -p tests.cuda.stub_driver -m gpu ...   rehearses GPU tests
     stub_driver.install(drop_launches=True)       leaves only the host's cost; needs no g++
@@ -257,6 +258,7 @@ def install(drop_launches=False):
 
         return function, noted, *arguments
 
+    driver.multiply, CupyRuntime.multiply = CupyRuntime.multiply, None
     if not drop_launches:
         CupyRuntime._prepared = prepared
     return driver

@@ -1,5 +1,6 @@
 """What real CuPy asks of the driver on our behalf. test_stubbed.py runs these in a subprocess."""
 
+import ctypes
 import gc
 import threading
 from unittest.mock import patch
@@ -15,10 +16,12 @@ from roikernels._cuda.cupy_runtime import (
     wrap_cupy,
 )
 from roikernels._cuda.replay import forget_calls
+from tests.convolution import cases as convolution
 from tests.cuda import stub_driver
 from tests.cuda.test_emulator import Params, X, launch_of
 from tests.cuda.test_hardware import CUDA, OnDevice, check, placed
 from tests.cuda.test_replay import without_planning
+from tests.operators.arrays import assert_close
 from tests.operators.examples import OPERATORS, example, for_each
 from tests.overlaps.boxes import UPRIGHT, scores_of
 
@@ -252,3 +255,20 @@ def test_a_planned_launch_leaves_no_cycle_to_collect():
         return gc.collect()
 
     assert [unreachable_after_a_call() for _ in range(2)][1] == 0
+
+
+def test_a_convolution_hands_cupy_the_right_views_to_multiply(driver):
+    def matmul(a, b, out):
+        """Multiply on the host, since the stub's GPU memory is the host's."""
+        product = CUDA.fetch(a) @ CUDA.fetch(b)
+        memory = (ctypes.c_char * 2**20).from_address(out.data.ptr)
+        np.ndarray(out.shape, out.dtype, memory, 0, out.strides)[...] = product
+
+    case = convolution.example(groups=2).but(bias=None)
+    with (
+        patch.object(cupy, "matmul", matmul),
+        patch.object(type(cupy_runtime(0)), "multiply", driver.multiply),
+        patch("roikernels._ops.convolution_call.MOST_TILE_BYTES", 5000),
+    ):
+        assert_close(case.forward(CUDA), case.expected()[0])
+    assert "product" not in {launch.kernel.name for launch, *_ in driver.launches}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import roikernels
+from roikernels._cuda.compiler import require_cublas
 from roikernels._self_check import sample_calls
 from tests.cuda import stub_driver
 
@@ -39,11 +40,14 @@ def main():
         if wrt:
             getattr(roikernels, f"{name}_backward")(grad, *placed, **options, wrt=wrt)
 
+    require_cublas()
     mapped = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     compilers = {path for path in mapped if "libnvrtc" in path}
+    products = {path for path in mapped if "libcublas" in path}
     assert compilers
+    assert products
     assert driver.modules
-    for path in [roikernels.__file__, *compilers, header_in_use(cupy)]:
+    for path in [roikernels.__file__, *compilers, *products, header_in_use(cupy)]:
         assert path.startswith(sys.prefix), f"{path} is not from this environment"
     print(f"compiled {len(driver.modules)} modules with NVRTC {cupy.cuda.nvrtc.getVersion()}")
 
