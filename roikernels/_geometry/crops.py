@@ -18,6 +18,7 @@ from roikernels._geometry.quads import columns_of, edge_margin, homography, oppo
 
 FARTHEST = 2.0**24  # A matrix that takes a crop's corner beyond this is as good as singular.
 BOX_CORNERS = (0, 1, 2, 1, 2, 3, 0, 3)  # These pick a box's corners from x1, y1, x2, y2.
+_UNIT_CORNERS = np.array([[0, 0, 1, 1], [0, 1, 1, 0]])[..., None]  # These are v, and then u.
 _ALL_OFF = (
     " lie off the picture, whose width is {} and height {}. Check that they are in its pixels, "
     "x before y, and that image has the axes (H, W, C)"
@@ -46,7 +47,7 @@ def matrix_kind(rows: int, size: Size) -> BoxKind:
         as_points=(rows, 3),
         # A matrix that misses the picture gets no warning.
         bounds=lambda matrices: (np.zeros((1, 2)), np.zeros((1, 2))),
-        are_odd=lambda matrices: ~invert_rows(matrices, size)[2],
+        are_odd=lambda matrices: _are_invalid(matrices, size),
         oddity="have no inverse, or a horizon that meets the crop, and give zeros",
         advice="A matrix takes the picture's pixels to the crop's, as in cv2.warpAffine",
     )
@@ -55,8 +56,8 @@ def matrix_kind(rows: int, size: Size) -> BoxKind:
 MATRICES = matrix_kind(3, (1, 1))  # This stands for any matrices until their shape has been read.
 
 
-def invert(given: Any, height: Any, width: Any, least_determinant: float) -> tuple[Any, Any, Any]:
-    """Invert nine numbers, and return the crop's matrix, its corners and whether it is valid."""
+def invert(given: Any, least_determinant: float) -> tuple[Any, Any]:
+    """Return the inverse of nine numbers, and whether there is one."""
     a, b, c, d, e, f, g, h, i = given
     ei, fh, fg, di, dh, eg = e * i, f * h, f * g, d * i, d * h, e * g
     xu, yu, wu, last = ei - fh, fg - di, dh - eg, a * e - b * d
@@ -65,20 +66,33 @@ def invert(given: Any, height: Any, width: Any, least_determinant: float) -> tup
     matrix = *x, *y, wu / last, (b * g - a * h) / last
     terms = abs(a) * (abs(ei) + abs(fh)) + abs(b) * (abs(fg) + abs(di))
     terms = terms + abs(c) * (abs(dh) + abs(eg))
-    is_valid = abs(a * xu + b * yu + c * wu) > least_determinant * terms
-
-    right, bottom = width - 0.5, height - 0.5
-    top_left, top_right = project(matrix, -0.5, -0.5), project(matrix, right, -0.5)
-    bottom_right, bottom_left = project(matrix, right, bottom), project(matrix, -0.5, bottom)
-    for point in top_left, top_right, bottom_right, bottom_left:
-        is_near = (abs(point[0]) <= FARTHEST) & (abs(point[1]) <= FARTHEST)
-        is_valid = is_valid & is_near & (point[2] > 0)
-    return matrix, top_left[:2] + top_right[:2] + bottom_right[:2] + bottom_left[:2], is_valid
+    return matrix, abs(a * xu + b * yu + c * wu) > least_determinant * terms
 
 
-def invert_rows(matrices: HostArray, size: Size) -> tuple[Any, Any, Any]:
-    """Apply `invert` to a (K, 6) or (K, 9) array."""
-    return invert((*columns_of(matrices), 0.0, 0.0, 1.0)[:9], *size, LEAST_DETERMINANT)
+def corner(matrix: Any, u: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Return where a corner of the crop lies, and whether it is near and before the horizon."""
+    x, y, depth = project(matrix, u, v)
+    return x, y, (abs(x) <= FARTHEST) & (abs(y) <= FARTHEST) & (depth > 0)
+
+
+def from_matrix(given: Any, height: Any, width: Any, least_determinant: float) -> tuple[Any, ...]:
+    """Return the crop's matrix for the nine numbers of a region, its corners and if it is valid."""
+    (matrix, is_valid), right, bottom = invert(given, least_determinant), width - 0.5, height - 0.5
+    a, b = corner(matrix, -0.5, -0.5), corner(matrix, right, -0.5)
+    c, d = corner(matrix, right, bottom), corner(matrix, -0.5, bottom)
+    return matrix, a[:2] + b[:2] + c[:2] + d[:2], is_valid & a[2] & b[2] & c[2] & d[2]
+
+
+def nine_numbers(columns: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Complete the six numbers of an affine matrix, or return the nine of any other."""
+    return (*columns, 0.0, 0.0, 1.0)[:9]
+
+
+def _are_invalid(matrices: HostArray, size: Size) -> HostArray:
+    """Return the opposite of `from_matrix`'s last result, with all four corners in one step."""
+    matrix, is_valid = invert(nine_numbers(columns_of(matrices)), LEAST_DETERMINANT)
+    v, u = _UNIT_CORNERS * np.array(size)[:, None, None] - 0.5
+    return ~np.asarray(is_valid & corner(matrix, u, v)[2].all(axis=0))
 
 
 def fit_to_corners(corners: Any, height: Any, used: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from roikernels._core.crop import Cropping
+from roikernels._core.crop import LEAST_DETERMINANT, Cropping
 from roikernels._core.device import DType, HostArray
 from roikernels._core.layout import byte_range
 from roikernels._core.types import BOOL, UINT8, is_floating, quietly
@@ -105,7 +105,8 @@ def _warps(
     """Return the matrices, the used widths, and the (K, 2) samples per pixel down and across."""
     height, used = cropping.size
     if cropping.kind.is_matrix:
-        matrix, corners, is_valid = crops.invert_rows(regions, cropping.size)
+        given = crops.nine_numbers(quads.columns_of(regions))
+        matrix, corners, is_valid = crops.from_matrix(given, height, used, LEAST_DETERMINANT)
     else:
         if cropping.kind is crops.BOXES:
             regions = regions.take(crops.BOX_CORNERS, axis=1)

@@ -17,8 +17,10 @@ from roikernels._numba.jit import inline, kernel
 from roikernels._numba.simd.memory import assign, flat, get, memory_of
 from roikernels._numba.threads import run_shared
 
-_invert, _fit_to_corners = inline(crops.invert), inline(crops.fit_to_corners)
-_sample_count, _sample_counts = inline(crops.sample_count), inline(crops.sample_counts)
+for _helper in crops.invert, crops.corner, crops.sample_count:
+    inline(_helper)
+_from_matrix, _fit_to_corners = inline(crops.from_matrix), inline(crops.fit_to_corners)
+_sample_counts = inline(crops.sample_counts)
 
 
 @inline
@@ -52,7 +54,7 @@ def tabulate(
         else:
             last = _read_row(rows, at + 6) if numbers == 9 else (0.0, 0.0, 1.0)
             given = *_read_row(rows, at), *_read_row(rows, at + 3), *last
-            matrix, corners, is_valid = _invert(given, height, width, LEAST_DETERMINANT)
+            matrix, corners, is_valid = _from_matrix(given, height, width, LEAST_DETERMINANT)
         each_v, each_u = (
             _sample_counts(np, corners, height, used, sides) if antialias else (1.0, 1.0)
         )

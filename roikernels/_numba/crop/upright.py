@@ -30,7 +30,7 @@ from roikernels._numba.simd.memory import (
     store,
     transpose_block,
 )
-from roikernels._numba.simd.vectors import Lanes, Vector, at_most, fma, lanes_of, zeros
+from roikernels._numba.simd.vectors import Lanes, Vector, at_most, fma, lanes_of, width, zeros
 
 _WINDOW = 384  # This many elements of a row are summed at a time, so they stay in the L1 cache.
 _RUN = 64  # They are read this many at a time.
@@ -44,7 +44,9 @@ _COLUMNS = _ROWS + BLOCK * _WINDOW
 _SUMS = _COLUMNS + BLOCK * _WINDOW
 _PLANES = _SUMS + BLOCK * MOST_TOGETHER * STRETCH
 
-Axis = tuple[float, float, int, int, float]  # first sample, step, samples per pixel, side, margin
+# An axis has the first sample's position, the step to the next, the samples per pixel, the length
+# of the picture, and the margin beyond its edge pixels.
+Axis = tuple[float, float, int, int, float]
 
 
 def _choose_reads(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
@@ -161,6 +163,55 @@ def _sum_rows(
         n += _RUN
 
 
+@inline
+def _sum_tile(
+    data: HostArray,
+    place: tuple[int, int, int, int],
+    tile: tuple[int, int, int],
+    pixels: HostArray,
+    weights: HostArray,
+    scratch: HostArray,
+    zeros_of: tuple[Vector, Vector],
+    ceiling: int | None,
+) -> None:
+    """Write a vector of sums for each column of a tile, which holds its rows and some channels.
+
+    `place` is the first channel of the picture's first pixel, the steps to the next row and pixel,
+    and the number of channels. `tile` is its rows, its columns, and the end of the columns' taps.
+    """
+    (corner, per_row, per_pixel, span), (rows, count, end) = place, tile
+    (zero, run_zero), base = zeros_of, line_start(scratch)
+    # A window's elements are `step` apart in the picture, and its pixels `apart` in the window.
+    step, apart = (1, per_pixel) if abs(per_pixel) <= _FARTHEST_APART else (per_pixel, 1)
+    window = (_WINDOW - span) // max(abs(apart), 1)
+    j, tap, total = 0, count + 1, zero
+    while j < count:
+        # The next column's taps can start one pixel before this one's last.
+        low = max(get(pixels, tap) - 1, 0) if tap < end else 0
+        high = min(low + window, get(pixels, end - 1) + 1)
+        length = (high - low - 1) * abs(apart) + span if tap < end else 0
+        lowest = low if apart > 0 else high - 1
+        run = corner + lowest * per_pixel, per_row, step, length
+        for i in range(rows):
+            to = base + _ROWS + i * _WINDOW
+            _sum_rows(data, run, pixels, weights, end + i, scratch, to, run_zero, ceiling)
+        for n in range(0, length, BLOCK):
+            to = base + _COLUMNS + n * BLOCK
+            transpose_block(scratch, base + _ROWS + n, _WINDOW, scratch, to, BLOCK)
+
+        columns = base + _COLUMNS - lowest * apart * BLOCK
+        while j < count:
+            part, last = zero, get(pixels, j + 1)
+            while tap < last and get(pixels, tap) < high:
+                own = load(scratch, columns + get(pixels, tap) * apart * BLOCK, zero)
+                part, tap = fma(own, get(weights, tap), part), tap + 1
+            total = total + part
+            if tap < last:  # This column goes on in the next window.
+                break
+            store(scratch, base + _SUMS + j * width(zero), total)
+            j, total = j + 1, zero
+
+
 @kernel
 def sample_upright(
     first: int,
@@ -183,9 +234,13 @@ def sample_upright(
     weights: HostArray,
     scratch: HostArray,
 ) -> None:
-    """Write the rows of crops from `first` to `stop`, as `sample_warped` does."""
-    x, base, zero = Layout(*layout), line_start(scratch), zeros(tap_lanes)
-    span, room = x.planes // len(groups), x.planes * STRETCH + LINE
+    """Write the rows of crops from `first` to `stop`, as `sample_warped` does.
+
+    `pixels` and `weights` list the taps of a stretch of columns, and then those of a tile's rows.
+    The three tuples of lanes give the vectors of a tap, of a run along a row, and of a plane.
+    """
+    x, base, zeros_of = Layout(*layout), line_start(scratch), (zeros(tap_lanes), zeros(run_lanes))
+    span, each_sum, room = x.planes // len(groups), len(tap_lanes), x.planes * STRETCH + LINE
     while first < stop:
         k, top = divmod(first, x.rows)
         bottom, at, used = min(top + stop - first, x.rows), 9 * k, get(grids, GRID * k + ROW_LENGTH)
@@ -198,9 +253,6 @@ def sample_upright(
             corner, per_pixel = corner + (x.width - 1) * per_pixel, -per_pixel
         if get(matrices, at + 4) < 0:
             corner, per_row = corner + (x.height - 1) * per_row, -per_row
-        # A window's elements are `step` apart in the picture, and its pixels `apart` in the window.
-        step, apart = (1, per_pixel) if abs(per_pixel) <= _FARTHEST_APART else (per_pixel, 1)
-        window = (_WINDOW - span) // max(abs(apart), 1)
 
         for start in range(0, x.columns, STRETCH):
             count = min(max(used - start, 0), STRETCH)
@@ -209,54 +261,27 @@ def sample_upright(
                 rows = min(bottom - tile, BLOCK)
                 _merge_taps(down, tile, rows, pixels, weights, end)
                 for group in range(len(groups)):
-                    j, tap, total = 0, count + 1, zero
-                    while j < count:
-                        low = get(pixels, tap) - 1 if tap < end else 0
-                        low, high = max(low, 0), min(low + window, get(pixels, end - 1) + 1)
-                        length = (high - low - 1) * abs(apart) + span if tap < end else 0
-                        lowest = low if apart > 0 else high - 1
-                        address = corner + get(groups, group) + lowest * per_pixel
-                        run, nothing = (address, per_row, step, length), zeros(run_lanes)
-                        for i in range(rows):
-                            to = base + _ROWS + i * _WINDOW
-                            _sum_rows(
-                                data, run, pixels, weights, end + i, scratch, to, nothing, ceiling
-                            )
-                        for n in range(0, length, BLOCK):
-                            to = base + _COLUMNS + n * BLOCK
-                            transpose_block(scratch, base + _ROWS + n, _WINDOW, scratch, to, BLOCK)
-                        # A column whose taps go on beyond this window keeps its total for the next.
-                        columns = base + _COLUMNS - lowest * apart * BLOCK
-                        while j < count:
-                            part, last = zero, get(pixels, j + 1)
-                            while tap < last and get(pixels, tap) < high:
-                                own = load(
-                                    scratch, columns + get(pixels, tap) * apart * BLOCK, zero
-                                )
-                                part, tap = fma(own, get(weights, tap), part), tap + 1
-                            total = total + part
-                            if tap < last:
-                                break
-                            store(scratch, base + _SUMS + j * span * BLOCK, total)
-                            j, total = j + 1, zero
+                    place = corner + get(groups, group), per_row, per_pixel, span
+                    _sum_tile(
+                        data, place, (rows, count, end), pixels, weights, scratch, zeros_of, ceiling
+                    )
                     for c in range(span):
                         to = base + _PLANES + (group * span + c) * STRETCH
                         for n in range(0, count, BLOCK):
-                            sums = base + _SUMS + (n * span + c) * BLOCK
-                            transpose_block(scratch, sums, span * BLOCK, scratch, to + n, room)
+                            sums = base + _SUMS + n * each_sum + c * BLOCK
+                            transpose_block(scratch, sums, each_sum, scratch, to + n, room)
 
                 share, length = 1 / (each_v * each_u), min(x.columns - start, STRETCH)
                 for i in range(rows):
                     above = get(weights, end + i)
-                    for n in range(
-                        0, count if above or not i or get(weights, end + i - 1) else 0, LANES
-                    ):
+                    is_as_before = i > 0 and above == get(weights, end + i - 1)
+                    for n in range(0, 0 if is_as_before else count, LANES):
                         beside = load(weights, n, zeros(plane_lanes))
                         store(scratch, base + n, fma(beside, each_v - above, above * each_u))
                     to = k * x.out_per_crop + (tile + i) * x.out_per_row + start * x.out_per_pixel
-                    place = to, x.out_per_channel, x.out_per_pixel, count, length
+                    target = to, x.out_per_channel, x.out_per_pixel, count, length
                     sums = base + _PLANES + i * room
                     write_stretch(
-                        out, place, planes, norms, interleaved, scratch, sums, base, share
+                        out, target, planes, norms, interleaved, scratch, sums, base, share
                     )
         first += bottom - top

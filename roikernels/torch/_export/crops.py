@@ -58,8 +58,8 @@ def _warps(cropping: Cropping, given: Tensor, sides: Tensor) -> tuple[Tensor, Te
     (height, width), corners = cropping.size, given.unbind(1)
     used = torch.full_like(corners[0], width)
     if cropping.kind.is_matrix:
-        nine, least = (*corners, 0.0, 0.0, 1.0)[:9], torch.finfo(given.dtype).eps
-        matrix, corners, is_valid = crops.invert(nine, height, width, least)
+        nine, least = crops.nine_numbers(corners), torch.finfo(given.dtype).eps
+        matrix, corners, is_valid = crops.from_matrix(nine, height, width, least)
     else:
         if cropping.kind is crops.BOXES:
             corners = tuple([corners[n] for n in crops.BOX_CORNERS])
