@@ -366,8 +366,9 @@ class points:
     FEW_QUERIES = (64, 4, 8)
     # Queries are few up to this many of their heads for each multiprocessor.
     FEW_HEADS = 160
-    # This is the same triple for a convolution's samples.
-    SAMPLES = (256, 2, 4)
+    # This is the same triple for a convolution's samples. Their blocks are short, and small
+    # ones leave fewer places idle.
+    SAMPLES = (128, 2, 8)
 
     # Up to this many points on one level of a head, it is quicker for every tile to try them all
     # than to sort them. points/tile.cuh needs fewer than 2^15.

@@ -25,7 +25,7 @@ CACHED_BYTES, LEAST_ROWS = 2**22, 1024
 # each tile costs a pass over its images' gradient, so their number must not grow with the map.
 TILE_BYTES = 28 * 2**20
 MOST_TILE_BYTES = 2**30  # This keeps the numbers of a tile's samples within 32 bits.
-_SORTED_BYTES = 16  # A GPU takes this much for each sample that it sorts.
+_SAMPLE_BYTES = 16  # An engine may take this much for each sample, to locate or sort it.
 
 
 def _view(array: Any, offset: int, shape: Shape, strides: Shape) -> Any:
@@ -78,9 +78,8 @@ class ConvolutionCall(Call):
         self.shape = images, weight.shape[0], *grid.size
         # Only a GPU multiplies half-precision matrices quickly.
         self.dtype = mean_type(x.dtype) if self.runtime else real
-        self.job = ColumnsJob(
-            *self._tile_size(heads), 0, (height, width), heads, channels // heads, grid, real
-        )
+        sizes = (height, width), heads, channels // heads
+        self.job = ColumnsJob(*self._tile_size(heads), 0, *sizes, grid, real)
         # The pixels of several images are the rows of one matrix only if channels are last.
         self.rows_last = self.channels_last or self.job.images > 1
 
@@ -92,11 +91,9 @@ class ConvolutionCall(Call):
     def _tile_size(self, heads: int) -> tuple[int, int]:
         """Return the most images in a tile, and the most pixels of each. Tiles are about equal."""
         x, item, (images, outputs, *size) = self.given["x"].shape, self.dtype.itemsize, self.shape
-        samples = x[1] * item * min(self.groups, 2) + _SORTED_BYTES * heads * bool(self.runtime)
-        row, pixels = (
-            prod(self.given["weight"].shape[2:]) * samples + outputs * item or 1,
-            prod(size),
-        )
+        samples = x[1] * item * min(self.groups, 2) + _SAMPLE_BYTES * heads
+        row = prod(self.given["weight"].shape[2:]) * samples + outputs * item
+        pixels = prod(size)
         room = min(TILE_BYTES + (prod(x) + prod(self.shape)) * item // 2, MOST_TILE_BYTES)
         if not self.runtime:
             room = min(room, max(CACHED_BYTES, LEAST_ROWS * row))
@@ -120,10 +117,9 @@ class ConvolutionCall(Call):
         ]
         size = self.job.images * self.job.queries * prod(self.given["weight"].shape[1:])
         self.columns = self.scratch((size * self.groups,), self.dtype, False)
-        is_grouped = self.groups > 1
-        self.grouped = (
-            self.scratch(self.columns.shape, self.dtype, False) if is_grouped else self.columns
-        )
+        self.grouped = self.columns
+        if self.groups > 1:
+            self.grouped = self.scratch(self.columns.shape, self.dtype, False)
 
     def _stack(self, array: Any, offset: int, shape: Shape, steps: Shape) -> Any:
         """Return a matrix for each group, or the only one. The offset and steps count elements."""
@@ -186,10 +182,10 @@ class ConvolutionCall(Call):
     def _store(self, source: Array, target: Array) -> None:
         """Copy a finished channels-first or channels-last array to its place."""
         if source is not target and 0 not in target.shape:
-            order = has_channels_last(source.shape, source.strides)
-            self.backend.copy(
-                source if self.runtime else self.dense(source, target.dtype, order), target
-            )
+            if not self.runtime:  # As in `_converted`, it casts first.
+                order = has_channels_last(source.shape, source.strides)
+                source = self.dense(source, target.dtype, order)
+            self.backend.copy(source, target)
 
     def forward(self, out: Any) -> Any:
         """Return the result, in `out` if that is given."""
@@ -203,18 +199,15 @@ class ConvolutionCall(Call):
         self._prepare()
         is_direct = dtype == self.dtype and self.rows_last == self.channels_last
         sums = target if is_direct else self.scratch(self.shape, self.dtype, self.rows_last)
-        weights = _transposed(
-            self._weights(self._converted(self.given["weight"], self.dtype, True))
-        )
+        weights = self._weights(self._converted(self.given["weight"], self.dtype, True))
         if bias is not None:
             bias = self.dense(bias, self.dtype, False)
             bias = self._matrices(bias, 1, self.shape[1] // self.groups)
         for image, job in self._tiles():
             if not job.first:
                 value, moves = self._value(image, job), [_images(a, image, job) for a in self.moves]
-            self.multiply(
-                self._sample(job, value, moves), weights, self._rows(sums, image, job), bias
-            )
+            columns, rows = self._sample(job, value, moves), self._rows(sums, image, job)
+            self.multiply(columns, _transposed(weights), rows, bias)
         self._store(sums, target)
         if out is not None:
             self.deliver(result, target)

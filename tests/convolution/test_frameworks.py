@@ -130,6 +130,7 @@ def test_the_module_is_torchvisions():
             torch.testing.assert_close(
                 layer(*given[:count]), theirs(*given[:count]), check_stride=True
             )
+    torch.testing.assert_close(torch.fx.symbolic_trace(ours)(*given), theirs(*given))
     with pytest.raises(ValueError, match="divisible by groups"):
         vision.DeformConv2d(6, 4, 3, groups=3)
 

@@ -93,10 +93,10 @@ def test_gradients_are_adjoints_and_match_finite_differences(backend):
         assert change == pytest.approx(np.vdot(gradient, step), 1e-6 if name == "offsets" else 1e-9)
 
 
-@pytest.mark.parametrize("size", [1, 2000, 25_000], ids=["pixel", "run", "images"])
+@pytest.mark.parametrize("size", [1, 4000, 35_000], ids=["pixel", "run", "images"])
 @pytest.mark.parametrize("layout", [np.asarray, channels_innermost])
 def test_tiles(backend, size, layout):
-    case = example((5 if size > 2000 else 2, 6, 5, 7), groups=2)
+    case = example((5 if size > 4000 else 2, 6, 5, 7), groups=2)
     with tiles_of(size):
         assert_close(case.but(x=layout(case.arrays["x"])).results(backend), case.expected())
 

@@ -8,7 +8,7 @@ from roikernels._inputs.convolution import read_steps
 from roikernels._ops.window_call import Sizes
 from roikernels.torch._export.script import scripted_as
 from roikernels.torch._modules import Configured
-from roikernels.torch._ops.convolution import convolve
+from roikernels.torch._ops import convolution
 
 
 def _scripted(
@@ -47,7 +47,8 @@ def deform_conv2d(
     >>> vision.deform_conv2d(x, offset, torch.ones(1, 2, 3, 3)).tolist()
     [[[[18.0, 18.0]]]]
     """
-    return convolve(input, offset, weight, bias, mask, (stride, padding, dilation)).contiguous()
+    steps = stride, padding, dilation
+    return convolution.convolve(input, offset, weight, bias, mask, steps).contiguous()
 
 
 class DeformConv2d(Configured):
