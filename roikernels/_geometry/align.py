@@ -52,7 +52,7 @@ class Align(UprightGeometry):
         first, stop = np.zeros_like(samples), samples
         if not self.samples and samples.max() > CLIP_MARGIN:
             step = np.where(samples > 1, width / samples.astype(np.float64), 1)
-            first, stop = samples_near_map(origin, step, samples, bins.side)
+            first, stop = samples_near_map(np, origin, step, samples, bins.side)
         first, stop = first.astype(np.int64), stop.astype(np.int64)
         first, count = ragged.part_of(first, stop - first, request.part)
         column = np.arange(count.size) % len(bins.axis)
@@ -77,17 +77,17 @@ def choose_levels(xp: Any, boxes: Any, scales: Any, least_side: float) -> Any:
 def sampled_bin(xp: Any, aligned: bool, axis: Axis, number: Any, real: Any = float) -> Any:
     """Return the origin and width of bin `number`, and whether the box is held at one pixel."""
     shift = real(0.5 if aligned else 0.0)
-    start = axis.low * axis.scale - shift
-    size = (axis.high * axis.scale - shift) - start
+    start = xp.multiply(axis.low, axis.scale) - shift
+    size = (xp.multiply(axis.high, axis.scale) - shift) - start
     width = xp.divide(size if aligned else xp.fmax(size, real(1)), axis.bins)
     return start + number * width, width, size < (-np.inf if aligned else 1.0)
 
 
-def samples_near_map(origin: Any, step: Any, samples: Any, side: Any) -> tuple[Any, Any]:
+def samples_near_map(xp: Any, origin: Any, step: Any, samples: Any, side: Any) -> tuple[Any, Any]:
     """Return the range of a bin's samples that covers the map, so that a huge box costs no more."""
-    first = np.floor((-1 - origin) / step) - CLIP_MARGIN
-    stop = np.ceil((side - origin) / step) + CLIP_MARGIN
-    return np.fmin(np.fmax(first, 0.0), samples), np.fmin(np.fmax(stop, 0.0), samples)
+    first = xp.floor((-1 - origin) / step) - CLIP_MARGIN
+    stop = xp.ceil((side - origin) / step) + CLIP_MARGIN
+    return xp.fmin(xp.fmax(first, 0.0), samples), xp.fmin(xp.fmax(stop, 0.0), samples)
 
 
 class _SampledBins(NamedTuple):

@@ -68,8 +68,8 @@ class AlignedDeformable(Deformable):
         return Reach(1.5, 0.5, 0, abs(self.offset_scale))
 
     def extents(self, xp: Any, low: Any, high: Any) -> tuple[Any, Any]:
-        start = low * self.scales[0] - 0.5
-        return start, (high * self.scales[0] - 0.5) - start
+        start, end = (xp.multiply(edge, self.scales[0]) - 0.5 for edge in (low, high))
+        return start, end - start
 
 
 def moved_origin(aligned: bool, extent: Any, number: Any, offset: Any, offset_scale: Any) -> Any:

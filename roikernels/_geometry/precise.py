@@ -32,7 +32,7 @@ class Precise(UprightGeometry):
         low, high = (edge * scale for edge in request.axis()[:2])
         width = (np.maximum(high - low, 0) / bins.total).astype(np.float64)
         ahead = bins.number * width
-        first, count = pixels_under(low + ahead, width, bins.side)
+        first, count = pixels_under(np, low + ahead, width, bins.side)
         first, count = ragged.part_of(first.astype(np.int64), count.astype(np.int64), part)
         count = count.ravel()
         start = ragged.row_starts(count)
@@ -50,11 +50,11 @@ class Precise(UprightGeometry):
         return Taps(start, pixel, weight, (derivatives * scale).astype(boxes.dtype))
 
 
-def pixels_under(origin: Any, width: Any, side: Any) -> tuple[Any, Any]:
+def pixels_under(xp: Any, origin: Any, width: Any, side: Any) -> tuple[Any, Any]:
     """Return the first pixel whose hat a bin covers, and how many it covers."""
-    first = np.maximum(np.floor(origin), 0.0)
-    stop = np.minimum(np.floor(origin + width) + 2.0, side)
-    return first, np.maximum(stop - first, 0.0) * (width > 0.0)
+    first = xp.fmax(xp.floor(origin), 0.0)
+    stop = xp.fmin(xp.floor(origin + width) + 2.0, side)
+    return first, xp.fmax(stop - first, 0.0) * (width > 0.0)
 
 
 def half_hat(offset: Any, width: Any, start: Any) -> tuple[Any, Any, Any]:

@@ -75,7 +75,8 @@ def pixel_range(xp: Any, rule: Rounding, axis: Axis, number: Any, real: Any = fl
     if rounds_first:
         start, end = inclusive_edges(xp, low, high, scale, real)
         width = xp.divide(xp.fmax(end - start, real(0.1)), bins)
-        first, stop = xp.floor(width * number + start), xp.ceil(width * (number + real(1)) + start)
+        first = xp.floor(xp.multiply(width, number) + start)
+        stop = xp.ceil(xp.multiply(width, number + real(1)) + start)
     else:
         start, end = round_half_away(xp, low * scale), round_half_away(xp, high * scale)
         width = xp.divide(xp.fmax(end - start + real(added), real(1)), bins)
@@ -85,7 +86,8 @@ def pixel_range(xp: Any, rule: Rounding, axis: Axis, number: Any, real: Any = fl
 
 def inclusive_edges(xp: Any, low: Any, high: Any, scale: Any, real: Any = float) -> tuple[Any, Any]:
     """Return R-FCN's edges, which are rounded, take in the pixel at `high`, and are then scaled."""
-    return round_half_away(xp, low) * scale, (round_half_away(xp, high) + real(1)) * scale
+    start, end = round_half_away(xp, low), round_half_away(xp, high) + real(1)
+    return xp.multiply(start, scale), xp.multiply(end, scale)
 
 
 def inclusive_reach(scale: float, before: float, after: float, offset_scale: float = 0) -> Reach:

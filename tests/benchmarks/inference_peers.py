@@ -8,7 +8,8 @@ import pytest
 
 import roikernels as rk
 from tests.benchmarks.homographies import output_corners
-from tests.benchmarks.runtimes import import_openvino, openvino_call
+from tests.benchmarks.runtimes import openvino_call
+from tests.shipping.runtimes import import_openvino
 
 _WINDOW_OPTIONS = "kernel_size", "stride", "padding"
 

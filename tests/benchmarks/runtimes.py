@@ -1,13 +1,11 @@
 """ONNX Runtime and OpenVINO as peers, forward and on the CPU only. Both run the same ONNX graph."""
 
-import os
-import sys
 from functools import partial
 
 import numpy as np
 
-import roikernels as rk
 from tests.benchmarks.peer import Peer
+from tests.shipping.runtimes import compile_for_openvino, import_openvino, onnxruntime_session
 
 
 class Graph:
@@ -52,32 +50,12 @@ class Graph:
 
 
 def in_onnxruntime(graph):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read once, as the runtime loads.
-    import onnxruntime
-
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = rk.get_num_threads()
-    session = onnxruntime.InferenceSession(graph.serialised(), settings, ["CPUExecutionProvider"])
+    session = onnxruntime_session(graph.serialised())
     return lambda: session.run(None, graph.inputs)[0]
 
 
-def import_openvino():
-    # Importing its model converter sends telemetry, and the runtime loads without it.
-    sys.modules["openvino.tools.ovc"] = None
-    import openvino
-
-    return openvino
-
-
 def openvino_call(model, inputs):
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": rk.get_num_threads(),
-        "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,  # It could leave this thread on one core.
-    }
-    request = import_openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
+    request = compile_for_openvino(model).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 

@@ -1,15 +1,48 @@
-"""The operators' generic examples, as calls on tensors."""
+"""This module turns the operators' generic examples into calls on tensors."""
 
 import numpy as np
 import torch
 
 import roikernels.torch as rkt
 from tests.operators.arrays import each
+from tests.operators.examples import example
 from tests.pytorch.cases import leaves
+
+# These take the floor or the ceiling of a quotient.
+ON_EDGES = [
+    "psroi_pool",
+    "psroi_pool-torchvision",
+    "roi_pool",
+    "psroi_align",
+    "deformable_psroi_pool-mmcv",
+]
+
+
+def on_edges(name):
+    """Return a call whose bins often end on a pixel's edge, where the last bit decides."""
+    rng = np.random.default_rng(0)
+    call = example(name, size=(60, 70), channels=1, count=400, output_size=(7, 6))
+    corners = rng.integers(0, 14, (400, 2)) * 10
+    boxes = np.column_stack(
+        [call.boxes[:, 0], corners, corners + rng.integers(1, 15, (400, 2)) * 10]
+    )
+    boxes[::2, 3:] -= 1
+    return call.but(boxes=boxes.astype(np.float32), spatial_scale=0.3)
+
+
+def with_infinities(call, *where):
+    """Return the call with that part of each map infinite."""
+
+    def spoil(x):
+        x = x.copy()
+        x[where] = np.inf
+        return x
+
+    return call.map_x(spoil)
 
 
 def arrays_of(call):
-    """The arguments that are arrays, by name."""
+    """Return the arguments that are arrays, by name."""
     return {"x": call.x} | {n: v for n, v in call.arguments.items() if isinstance(v, np.ndarray)}
 
 
@@ -18,7 +51,7 @@ def tensors_of(call):
 
 
 class Model(torch.nn.Module):
-    """Takes a call's tensors in one flat list, and gives its results in another."""
+    """This takes a call's tensors in one flat list, and gives its results in another."""
 
     def __init__(self, call):
         super().__init__()
@@ -40,7 +73,7 @@ def inputs_of(call):
 
 
 def dynamic_axes(call):
-    """For each input: the maps' images and sizes, or else the number of boxes."""
+    """Return each input's free axes: a map's images and sizes, or else the number of boxes."""
     spatial = range(1, call.first_map.ndim - 1) if "channel_axis" in call.arguments else None
     maps = [0, *(spatial or range(2, call.first_map.ndim))]
     return [maps] * len(leaves(call.x)) + [[0]] * (len(arrays_of(call)) - 1)
@@ -51,7 +84,7 @@ def dynamic_shapes(call):
 
 
 def assert_agrees(call, results, tolerance=1e-4):
-    """With our kernels, but for the samples that lie on a limit."""
+    """Compare results with our kernels', but for the samples that lie on a limit."""
     wanted = Model(call)(*inputs_of(call))
     undecided = np.broadcast_to(call.undecided(), wanted[0].shape)
     for number, (got, want) in enumerate(zip(results, wanted, strict=True)):

@@ -5,6 +5,6 @@ import roikernels
 
 @pytest.fixture(autouse=True)
 def _without_compiling():
-    """Our kernels are only the standard here, and NumPy's are ready at once."""
+    """Our kernels only give the expected values here, and NumPy's are ready at once."""
     with roikernels.cpu_backend("numpy"):
         yield

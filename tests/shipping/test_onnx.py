@@ -1,6 +1,4 @@
-"""Every operator through both exporters, run by ONNX Runtime on other sizes and box counts."""
-
-import os
+"""Both exporters write every operator, which two runtimes run on other sizes and box counts."""
 
 import numpy as np
 import pytest
@@ -8,19 +6,29 @@ import torch
 
 import roikernels.torch as rkt
 from roikernels.torch import vision
+from roikernels.torch._export import tables
 from tests.operators.arrays import channels_to_end
 from tests.operators.examples import OPERATORS, VARIANTS, example, for_each
-from tests.shipping.calls import Model, assert_agrees, dynamic_axes, dynamic_shapes, inputs_of
+from tests.shipping import runtimes
+from tests.shipping.calls import (
+    ON_EDGES,
+    Model,
+    assert_agrees,
+    dynamic_axes,
+    dynamic_shapes,
+    inputs_of,
+    on_edges,
+    with_infinities,
+)
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as it loads
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["default", "traced"])
 
 
 def exported(model, inputs, axes, shapes, dynamo, folder):
-    """The names of the file's operators, and a function that runs it."""
-    onnx, runtime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
-    path, names = folder / "model.onnx", [f"input_{n}" for n in range(len(inputs))]
+    """Return the names of the file's operators, and a function that runs it in ONNX Runtime."""
+    onnx, _ = map(pytest.importorskip, ("onnx", "onnxscript"))
+    path, names = folder / "model.onnx", runtimes.input_names(len(inputs))
     dynamic = (
         {"dynamic_shapes": shapes}
         if dynamo
@@ -30,21 +38,17 @@ def exported(model, inputs, axes, shapes, dynamo, folder):
     onnx.checker.check_model(path)
     nodes = onnx.load(path).graph.node
     assert {node.domain for node in nodes} == {""}
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-
-    def run(*tensors):
-        given = dict(zip(names, tensors, strict=True))
-        return session.run(None, {n.name: given[n.name].numpy() for n in session.get_inputs()})
-
-    return {node.op_type for node in nodes}, run
+    return {node.op_type for node in nodes}, runtimes.onnxruntime(path)
 
 
 def check(make, dynamo, folder):
     call = make()
     given = Model(call), inputs_of(call), dynamic_axes(call), dynamic_shapes(call)
     operators, run = exported(*given, dynamo, folder)
+    in_openvino = runtimes.openvino(folder / "model.onnx")
     for sizes in {}, {"images": 3, "size": (24, 19), "count": 31}, {"images": 1, "count": 1}:
         assert_agrees(other := make(**sizes), run(*inputs_of(other)))
+        assert_agrees(other, in_openvino(*inputs_of(other)))
     if "boxes" in call.arguments:
         assert_agrees(none := call.only_boxes(slice(0)), run(*inputs_of(none)))
     return operators
@@ -93,7 +97,7 @@ def test_channels_as_the_last_axis(name, dynamo, tmp_path):
     check(make, dynamo, tmp_path)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8"])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8", "int32"])
 @for_each(["roi_align", "roi_pool", "prroi_pool", "max_pool", "avg_pool"])
 def test_other_types(name, dtype, tmp_path):
     call = example(name, dtype)
@@ -130,19 +134,113 @@ def test_inverted_boxes(name, tmp_path):
     assert_agrees(call, run(*inputs_of(call)))
 
 
-def test_an_early_opset(tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
+@pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
+@pytest.mark.parametrize("is_dynamic", [True, False])
+@for_each(ON_EDGES)
+def test_each_runtime_picks_our_pixels(name, is_dynamic, tmp_path):
+    """OpenVINO divides by multiplying, and where sizes are fixed it merges products with sums."""
+    inputs = inputs_of(call := on_edges(name))
+    axes = dynamic_axes(call) if is_dynamic else [[]] * len(inputs)
+    _, run = exported(Model(call), inputs, axes, None, False, tmp_path)
+    assert_agrees(call, run(*inputs))
+    assert_agrees(call, runtimes.openvino(tmp_path / "model.onnx")(*inputs))
 
-    def export(call):
-        torch.onnx.export(Model(call), inputs_of(call), path, dynamo=False, opset_version=11)
 
-    path, call = tmp_path / "model.onnx", example("roi_align-legacy")
-    export(call)
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    pairs = zip(session.get_inputs(), inputs_of(call), strict=True)
-    assert_agrees(call, session.run(None, {given.name: a.numpy() for given, a in pairs}))
+@for_each(["prroi_pool", "psroi_pool", "psroi_align", "deformable_psroi_pool-mmcv"])
+def test_an_infinity_reaches_no_other_image(name, tmp_path):
+    call = example(name, count=30)
+    _, run = exported(Model(call), inputs_of(call), dynamic_axes(call), None, False, tmp_path)
+    is_clear = call.boxes[:, 0] == 1
+    for each in run, runtimes.openvino(tmp_path / "model.onnx"):
+        (got,) = each(*inputs_of(with_infinities(call, 0)))
+        assert_agrees(call.only_boxes(is_clear), [got[is_clear]])
+
+
+@for_each(["psroi_align", "deformable_psroi_pool-mmcv", "prroi_pool", "psroi_pool", "roi_pool"])
+def test_huge_and_tiny_boxes(name, tmp_path):
+    upright = [[0, -4e4, -3e4, 5e4, 6e4], [1, -90, 2.3, 200, 7], [0, 3.2, 4.3, 3.200001, 4.300001]]
+    call = example(name, upright=[*upright, [1, 5, 5, 5, 5], [0, 1e6, 1e6, 3e6, 3e6]])
+    _, run = exported(Model(call), inputs_of(call), dynamic_axes(call), None, False, tmp_path)
+    assert_agrees(call, run(*inputs_of(call)))
+
+
+def export_at_opset_11(call, path):
+    options = {"input_names": runtimes.input_names(len(inputs_of(call))), "opset_version": 11}
+    torch.onnx.export(Model(call), inputs_of(call), path, dynamo=False, **options)
+    return runtimes.onnxruntime(path)
+
+
+@for_each(["roi_align-legacy", "prroi_pool", "psroi_pool", "roi_pool", "roi_align_rotated-legacy"])
+def test_an_early_opset(name, tmp_path):
+    call = example(name)
+    assert_agrees(call, export_at_opset_11(call, tmp_path / "model.onnx")(*inputs_of(call)))
+
+
+def test_an_early_opset_cannot_align(tmp_path):
     with pytest.raises(NotImplementedError, match="opset_version=16"):
-        export(example("roi_align"))
+        export_at_opset_11(example("roi_align"), tmp_path / "model.onnx")
+
+
+def test_a_program_that_was_decomposed_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_PARTS_IN_A_GRAPH", 2)  # Each takes seconds to export.
+    call = example("roi_pool")
+    program = torch.export.export(Model(call), inputs_of(call))
+    program, path = program.run_decompositions(rkt.decompositions()), tmp_path / "model.onnx"
+    torch.onnx.export(program, f=path, input_names=runtimes.input_names(2))
+    assert_agrees(call, runtimes.onnxruntime(path)(*inputs_of(call)))
+
+
+class Suppression(torch.nn.Module):
+    def __init__(self, threshold):
+        super().__init__()
+        self.threshold = threshold
+
+    def forward(self, boxes, scores, groups):
+        return rkt.nms(boxes, scores, self.threshold, groups=groups)
+
+
+@pytest.mark.parametrize("threshold", [0, 0.5, 1])
+def test_each_runtime_breaks_ties_as_we_do(threshold, tmp_path):
+    """Scores are often equal, and so are overlaps and the threshold."""
+    torch.manual_seed(0)
+    corners, sides = torch.randint(30, (3000, 2)).float(), torch.randint(1, 5, (3000, 2))
+    inputs = (
+        torch.cat([corners, corners + sides], 1),
+        sides[:, 0].flip(0) / 4,
+        torch.arange(3000) % 2,
+    )
+    model = Suppression(threshold)
+    _, run = exported(model, inputs, [[0]] * 3, None, False, tmp_path)
+    for each in run, runtimes.openvino(tmp_path / "model.onnx"):
+        assert each(*inputs)[0].tolist() == model(*inputs).tolist()
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def forward(self, value, shapes, *points):
+        return rkt.deformable_attention(value, shapes, *points, points_per_level=self.counts)
+
+
+@pytest.mark.parametrize(
+    ("dynamo", "counts", "dtype"),
+    [(True, None, torch.float32), (False, [1, 5], torch.float32), (False, None, torch.float64)],
+)
+def test_attention_on_shapes_that_are_data(dynamo, counts, dtype, tmp_path):
+    torch.manual_seed(0)
+    points = (2, 9, 2, 6) if counts else (2, 9, 2, 2, 3)
+    value, weights = torch.randn(2, 26, 2, 4, dtype=dtype), torch.rand(points, dtype=dtype)
+    locations = torch.rand(*points, 2, dtype=dtype) * 1.4 - 0.2
+    locations[0, 1], locations[0, 2], locations[1, 3] = torch.inf, -1e30, torch.nan
+    model, given = Attention(counts), (value, torch.tensor([[4, 5], [2, 3]]), locations, weights)
+    operators, run = exported(model, given, [[]] * 4, None, dynamo, tmp_path)
+    assert "GridSample" in operators
+    given = value, torch.tensor([[2, 7], [4, 3]]), locations, weights
+    for each in run, runtimes.openvino(tmp_path / "model.onnx"):
+        np.testing.assert_allclose(each(*given)[0], model(*given), atol=1e-5)
+        assert np.isnan(each(value, given[1] + 1, locations, weights)[0]).all()
 
 
 class Heads(torch.nn.Module):

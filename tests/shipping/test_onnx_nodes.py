@@ -1,4 +1,4 @@
-"""The nodes that we write for ONNX, computed by torchvision from their inputs and attributes."""
+"""torchvision computes the nodes that we write for ONNX, from their inputs and attributes."""
 
 from unittest.mock import patch
 
@@ -7,10 +7,10 @@ import torch
 from torchvision import ops
 
 import roikernels.torch as rkt
-from roikernels.torch._export import compose, overlaps
+from roikernels.torch._export import attention, compose, overlaps
 from tests.operators.examples import example, for_each
 from tests.overlaps.test_torch import candidates
-from tests.shipping.calls import Model, assert_agrees, inputs_of
+from tests.shipping.calls import ON_EDGES, Model, assert_agrees, inputs_of
 from tests.shipping.test_other_devices import elsewhere
 
 
@@ -50,9 +50,10 @@ def written():
         yield names
 
 
-@for_each(["roi_align", "roi_align-legacy", "multiscale_roi_align", "roi_pool"])
-def test_pooling(name, written):
-    call = example(name, count=30)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@for_each(["roi_align", "roi_align-legacy", "multiscale_roi_align", "prroi_pool", *ON_EDGES])
+def test_pooling(name, dtype, written):
+    call = example(name, dtype, count=30)
     with elsewhere():
         results = Model(call)(*inputs_of(call))
     assert written
@@ -60,10 +61,18 @@ def test_pooling(name, written):
 
 
 @pytest.mark.filterwarnings("ignore::roikernels.BoxWarning")
-@pytest.mark.parametrize("size", [None, 300])
+@pytest.mark.parametrize("size", [None, 3000])
 def test_suppression(size, written):
-    (boxes, _, groups), scores = candidates(200), torch.arange(200.0) * 77 % 200 - 90
+    (boxes, _, groups), scores = candidates(2500), torch.arange(2500.0) * 77 % 20 - 9
     boxes[::7] = boxes[::7].roll(2, 1)
     got = overlaps.onnx_suppression(boxes, scores, groups - 1, 0.3, size)
     assert got.tolist() == rkt.nms(boxes, scores, 0.3, groups=groups, size=size).tolist()
     assert written == ["NonMaxSuppression"]
+
+
+def test_attention():
+    torch.manual_seed(0)
+    value, shapes = torch.randn(2, 26, 2, 4), torch.tensor([[4, 5], [2, 3]])
+    points = torch.rand(2, 9, 2, 2, 3, 2) * 1.4 - 0.2, torch.rand(2, 9, 2, 2, 3)
+    got = attention.attend(value, shapes, *points, [], None, for_onnx=True)
+    torch.testing.assert_close(got, rkt.deformable_attention(value, shapes, *points))

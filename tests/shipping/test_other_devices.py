@@ -11,19 +11,31 @@ import torch
 import roikernels
 import roikernels.torch as rkt
 from roikernels.torch import vision
-from roikernels.torch._export import portable
+from roikernels.torch._export import portable, tables
 from roikernels.torch._ops import kernels
 from tests.operators.arrays import assert_close
 from tests.operators.examples import ROI_OPERATORS, VARIANTS, WINDOW_OPERATORS, example, for_each
 from tests.operators.test_random_windows import random_options, random_x
 from tests.pytorch.cases import BY_NAME, for_cases, leaves, results_and_gradients, steps
-from tests.shipping.calls import Model, assert_agrees, dynamic_shapes, inputs_of, tensors_of
+from tests.shipping.calls import (
+    ON_EDGES,
+    Model,
+    assert_agrees,
+    dynamic_shapes,
+    inputs_of,
+    on_edges,
+    tensors_of,
+    with_infinities,
+)
 
 
 @contextmanager
-def elsewhere():
-    with patch.object(portable, "_SERVED", set()), torch.autograd.profiler.profile() as profile:
-        yield
+def elsewhere(**options):
+    with (
+        patch.object(portable, "_SERVED", set()),
+        torch.autograd.profiler.profile(**options) as profile,
+    ):
+        yield profile
     assert not [event for event in profile.function_events if event.name.startswith("roikernels::")]
 
 
@@ -117,6 +129,66 @@ def test_no_boxes(name):
     with elsewhere():
         results = Model(call)(*inputs_of(call))
     assert_agrees(call, results)
+
+
+@for_each(ROI_OPERATORS)
+def test_no_channels(name):
+    call = example(name, channels=0)
+    with elsewhere():
+        results = Model(call)(*inputs_of(call))
+    assert_agrees(call, results)
+
+
+@for_each(ROI_OPERATORS)
+def test_an_infinity_reaches_only_the_boxes_near_it(name):
+    upright = [[1, 1, 2, 9, 8], [0, 22, 20, 27, 29], [0, -40, -40, -30, -30], [0, 1, 2, 9, 8]]
+    call = example(name, size=(32, 32), upright=upright)
+    with elsewhere():
+        got = Model(call)(*inputs_of(with_infinities(call, 0, ..., slice(3), slice(3))))[0]
+    torch.testing.assert_close(got[:3], Model(call)(*inputs_of(call))[0][:3], atol=1e-4, rtol=0)
+    assert not got[3].isfinite().all()
+
+
+@for_each(ON_EDGES)
+def test_division_by_a_product_with_the_reciprocal(name):
+    """PyTorch divides by a number in this way on a GPU."""
+    call, divide = on_edges(name), torch.div
+
+    def by_reciprocal(a, b):
+        return divide(a, b) if isinstance(b, torch.Tensor) else a * (1 / b)
+
+    with elsewhere(), patch.object(torch.Tensor, "__truediv__", by_reciprocal):
+        results = Model(call)(*inputs_of(call))
+    assert_agrees(call, results)
+
+
+@for_each(["roi_align", "roi_pool", "roi_align_rotated"])
+def test_many_pixels_go_in_parts(name):
+    call = example(name, count=30)
+    with elsewhere(), patch.object(tables, "_TAPS_AT_ONCE", 300):
+        results = Model(call)(*inputs_of(call))
+    assert_agrees(call, results)
+
+
+@for_each([name for name in VARIANTS if name.partition("-")[0] in ROI_OPERATORS])
+def test_no_step_holds_more_than_the_maps_or_a_few_results(name):
+    upright = [[n % 2, n, 3, n + 12.5, 14] for n in range(40)]
+    call = example(name, size=(20, 60), channels=64, upright=upright, output_size=(4, 4))
+    inputs = inputs_of(call)
+    with elsewhere(profile_memory=True) as profile:
+        result = Model(call)(*inputs)[0]
+    largest = max(event.self_cpu_memory_usage for event in profile.function_events)
+    assert result.nbytes <= largest <= max(1.1 * sum(t.nbytes for t in inputs), 3 * result.nbytes)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "int64"])
+@for_each(["roi_pool", "max_pool-dilated", "adaptive_max_pool"])
+def test_maxima_of_integers(name, dtype):
+    call = example(name, dtype)
+    call = call if dtype in ("bool", "int8") else call.map_x(lambda x: x + 2**30)
+    with elsewhere():
+        results = Model(call)(*inputs_of(call))
+    assert_agrees(call, results, 0)
 
 
 def test_every_form_of_boxes():

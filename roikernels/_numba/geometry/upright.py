@@ -64,7 +64,7 @@ def _merged_samples(
     samples = real(rule.samples) if rule.samples else max(np.ceil(width), zero)
     t, stop, share = 0, as_int64(samples), real(1) / samples
     if stop > CLIP_MARGIN and not rule.samples:
-        near = _samples_near_map(origin, np.float64(width) / samples, samples, axis.side)
+        near = _samples_near_map(np, origin, np.float64(width) / samples, samples, axis.side)
         t, stop = as_int64(near[0]), as_int64(near[1])
 
     # Pixels rise, so only the sums of the last sample's two are still open.
@@ -122,7 +122,7 @@ def _mean_hats(
 ) -> int:
     low, high = axis.low * axis.scale, axis.high * axis.scale
     width = np.float64((high - low) / axis.bins) if high > low else 0.0
-    pixel, count = _pixels_under(low + number * width, width, np.float64(axis.side))
+    pixel, count = _pixels_under(np, low + number * width, width, np.float64(axis.side))
     stop = min(tap + as_int64(count), end)
     while tap < stop:
         offset = (low - pixel) + number * width

@@ -15,8 +15,7 @@ from roikernels._geometry.warps import Perspective, Rotated
 from roikernels._geometry.whole_pixels import BinMax, BinMean
 from roikernels._inputs import limits
 from roikernels.torch._export import onnx, upright, warps, windows
-from roikernels.torch._export.axes import TensorMath, constants
-from roikernels.torch._export.upright import Regions
+from roikernels.torch._export.axes import Regions, TensorMath, constants
 from roikernels.torch._ops.memory import numpy_type, torch_type
 from roikernels.torch._ops.pooling_op import PoolingOp
 
@@ -32,7 +31,14 @@ _COMPOSITIONS: dict[type, Composition] = {
     Rotated: warps.rotated,
     Perspective: warps.perspective,
 }
-_IN_ONNX: dict[type, Composition] = {**_COMPOSITIONS, Align: onnx.align, BinMax: onnx.bin_max}
+_IN_ONNX: dict[type, Composition] = {
+    **_COMPOSITIONS,
+    Align: onnx.align,
+    Precise: onnx.precise,
+    BinMean: onnx.bin_mean,
+    BinMax: onnx.bin_max,
+    AlignedDeformable: onnx.deformable,
+}
 
 
 def _moved(tensor: Tensor, x: Tensor, real: torch.dtype) -> Tensor:
@@ -98,15 +104,17 @@ def compose(op: PoolingOp, geometry: Any, named: dict[str, Any], for_onnx: bool)
     given, rank = maps[0].dtype, maps[0].dim()
     real = torch_type(sum_type(numpy_type(given)))
     dtype = given if operator.maximum else torch_type(mean_type(numpy_type(given)))
+    compared = real
     if operator.maximum and not given.is_floating_point:
-        real, compared = torch.float32, torch.uint8 if given == torch.bool else given
-    else:
-        compared = real
-    maps = [(x.permute(channels_to_front(rank)) if is_last else x).to(compared) for x in maps]
+        real = torch.float32
+        # PyTorch's pooling takes only floats. Gathered windows can keep wide integers exact.
+        compared = compared if operator.boxes or given.itemsize < 4 else given
+    maps = [x.to(compared) for x in maps]  # This comes first, as TensorRT can only cast uint8.
+    maps = [x.permute(channels_to_front(rank)) if is_last else x for x in maps]
 
     if not operator.boxes:
         results = (
-            windows.maximum(geometry, maps[0], op.result_count > 1)
+            windows.maximum(geometry, maps[0], op.result_count > 1, for_onnx)
             if operator.maximum
             else windows.mean(geometry, maps[0])
         )

@@ -8,6 +8,8 @@ from torch import Tensor
 from roikernels._geometry.overlaps import rotated_gradient, rotated_overlap, upright_overlap
 from roikernels.torch._ops.library import is_jit_tracing
 
+_DIGIT = 1024
+
 
 def _records(boxes: Tensor, clockwise: bool | None) -> list[Tensor]:
     """Split boxes into the arrays that the formulas take. `clockwise` is None if upright."""
@@ -94,6 +96,19 @@ def _selected(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     return rows[:, 2]
 
 
+def _by_falling_score(scores: Tensor) -> Tensor:
+    """Return the order of the scores with the first of equals first, however a runtime sorts.
+
+    Equal scores are sorted again by their index, one part at a time, for a key must fit 32 bits.
+    """
+    keys, order = scores.sort(descending=True)
+    for base, is_last in (order.shape[0] // _DIGIT + 1, False), (_DIGIT, True):
+        ties = (keys != torch.cat([keys[:1], keys[:-1]])).long().cumsum(0)
+        keys, moves = (ties * base + (order % _DIGIT if is_last else order // _DIGIT)).sort()
+        order = order[moves]
+    return order
+
+
 def onnx_suppression(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, size: Any
 ) -> Tensor:
@@ -104,7 +119,7 @@ def onnx_suppression(
     is_sound = boxes.float().isfinite().all(1) & (scores == scores)
     sound = is_sound.nonzero()[:, 0]
     scores = (scores if scores.dtype == torch.float32 else scores.double())[sound]
-    order = sound[scores.sort(descending=True)[1]]
+    order = sound[_by_falling_score(scores)]
     boxes = boxes.float()[order]
     # The operator would flip a reversed box, which must overlap nothing.
     boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)
@@ -115,8 +130,11 @@ def onnx_suppression(
         labels = groups.sort()[0]
         is_first = (labels != torch.cat([labels[:1], labels[:-1]])) | (ranks == 1)
         falling = falling * (labels[is_first.nonzero()] == groups)
-    selected = _selected(boxes, falling, threshold)
-    kept = order[torch.zeros_like(order).scatter(0, selected, selected + 1).nonzero()[:, 0]]
+    # OpenVINO also drops a box whose overlap equals the threshold, so it gets the next float.
+    kept, threshold = order, max(threshold * (1 + 2.0**-23), 2.0**-126)
+    if threshold <= 1:
+        selected = _selected(boxes, falling, threshold)
+        kept = order[torch.zeros_like(order).scatter(0, selected, selected + 1).nonzero()[:, 0]]
     if size is None:
         return kept
     return torch.cat([kept, kept.new_full((size,), -1)])[torch.arange(size, device=kept.device)]

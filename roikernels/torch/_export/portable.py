@@ -19,7 +19,7 @@ from roikernels.torch._ops.autograd import OPS, refuse_gradient
 from roikernels.torch._ops.library import Op, is_jit_tracing
 from roikernels.torch._ops.memory import numpy_type, view
 from roikernels.torch._ops.pooling_op import PoolingOp
-from roikernels.torch._ops.private import example_value, is_transformed
+from roikernels.torch._ops.private import example_value, forget_inner_sizes, is_transformed
 
 # These devices have our kernels. ROCm's do not, though they are called "cuda" too.
 _SERVED = {"cpu", "meta"} if torch.version.hip else {"cpu", "meta", "cuda"}
@@ -57,7 +57,15 @@ def register(op: Op, composed: Callable[..., Any], elsewhere: Callable[..., Any]
     fallback.
     """
     _COMPOSITIONS[op] = composed, elsewhere
-    op.fallback = lambda arguments: None if has_kernels(arguments) else elsewhere(*arguments)
+
+    def fallback(arguments: Sequence[Any]) -> Any:
+        if has_kernels(arguments):
+            return None
+        results = elsewhere(*arguments)
+        forget_inner_sizes(_first_map(arguments))
+        return results
+
+    op.fallback = fallback
 
 
 def implementation(op: Op, x: Tensor) -> Callable[..., Any]:

@@ -10,52 +10,72 @@ from torch import Tensor
 
 from roikernels._geometry import quads
 from roikernels._geometry.warps import Perspective, Rotated
-from roikernels.torch._export.axes import Samples, TensorMath, locate, numbers
-from roikernels.torch._export.upright import Regions, interpolate, pixel_table
+from roikernels.torch._export import tables
+from roikernels.torch._export.axes import (
+    Regions,
+    Samples,
+    TensorMath,
+    broadcast,
+    enumerated,
+    locate,
+    numbers,
+    numbers_along,
+    side_of,
+)
 from roikernels.torch._ops.library import is_jit_tracing
+from roikernels.torch._ops.private import embedding_bag
 
 
-def _sample(x: Tensor, image: Tensor, down: Samples, across: Samples) -> Tensor:
-    table, first = pixel_table(x), (image * x.shape[2]).reshape(-1, *[1] * (down.kept.dim() - 1))
-    return interpolate(lambda row, column: table[(first + row) * x.shape[3] + column], down, across)
+def _lasts(maps: list[Tensor], regions: Regions) -> list[Tensor]:
+    """Return the map's last row and last column, as (K, 1, 1, 1)."""
+    return [side_of(maps, axis, regions.level).to(regions.boxes.dtype) - 1 for axis in (0, 1)]
 
 
-def _adaptive_bound(samples: Tensor) -> int:
-    """Return the most samples that any box has. This waits for the device, which no graph can."""
-    if is_jit_tracing() or torch.compiler.is_compiling():
+def _turned(bins: Sequence[Tensor], row: Tensor, column: Tensor) -> tuple[Samples, Samples, Tensor]:
+    """Place the sample in that row and column of each rotated bin, and give its weight."""
+    rows, top, tall, columns, left, wide, x, y, cos, sin, last_row, last_column = bins
+    v, u = top + (row + 0.5) * tall / rows, left + (column + 0.5) * wide / columns
+    down, across = y - u * sin + v * cos, x + u * cos + v * sin
+    return locate(down, last_row, 1), locate(across, last_column, 1), 1 / (rows * columns)
+
+
+def _sum_adaptive(table: tables.Table, bins: Sequence[Tensor]) -> Tensor:
+    """Pool rotated bins that each have their own number of samples."""
+    if is_jit_tracing() or torch.compiler.is_compiling():  # A box could ask for any number.
         raise NotImplementedError(
             "roi_align_rotated cannot be put in a graph of standard operators with adaptive "
             "sampling: set sampling_ratio, to 2 for example"
         )
-    return max(int(samples.max()), 1) if samples.numel() else 1
+    first, width, *bins = (a.flatten() for a in broadcast(table.first, table.width, *bins))
+    columns, sums = bins[3].long(), []
+    counts = bins[0].long() * columns
+    for run in tables.runs(4 * counts):
+        own, sample, starts = enumerated(counts[run])
+        own, sample = run[own, None], sample[:, None]
+        cell = [a.to(table.rows.dtype) for a in (sample // columns[own], sample % columns[own])]
+        samples = _turned([a[own] for a in bins], *cell)
+        weights, rows = tables.bilinear_taps(first[own], width[own], *samples)
+        sums.append(embedding_bag(table.rows, rows.flatten(), 4 * starts, weights.flatten())[0])
+    return tables.join_runs(sums, table)
 
 
 def rotated(geometry: Rotated, maps: list[Tensor], regions: Regions) -> list[Tensor]:
-    """Compose `roi_align_rotated`. The axes of the samples are (K, PH, rows, PW, columns)."""
-    x, boxes, scale = maps[0], regions.boxes.detach()[:, :, None, None], geometry.scales[0]
-    local, weights = [], []
-    for axis, bins in enumerate(geometry.size):
-        size = boxes[:, 3 - axis] * scale
+    x, y, *sizes, angle = regions.boxes.detach()[..., None, None, None].unbind(1)
+    scale, count, bins = geometry.scales[0], geometry.samples, []
+    for axis, total in enumerate(geometry.size):
+        size = sizes[1 - axis] * scale
         size = size if geometry.aligned else size.clamp(min=1)
-        count = (
-            torch.full_like(size, geometry.samples) if geometry.samples else (size / bins).ceil()
-        )
-        sample, width = numbers(geometry.samples or _adaptive_bound(count), x), size / bins
-        origin = numbers(bins, x)[:, None] * width - size / 2
-        local.append(origin + (sample + 0.5) * width / count.clamp(min=1))
-        weights.append((sample < count).to(x.dtype) / count.clamp(min=1))
-    v, u = local[0][..., None, None], local[1][:, None, None]
-    centre = boxes[:, :2, ..., None, None] * scale - (0.5 if geometry.aligned else 0.0)
-    angle = boxes[:, 4, ..., None, None] * (-1 if geometry.clockwise else 1)
-    cos, sin = angle.cos(), angle.sin()
-    down = locate(centre[:, 1] - u * sin + v * cos, numbers(x.shape[2], x)[-1], 1)
-    across = locate(centre[:, 0] + u * cos + v * sin, numbers(x.shape[3], x)[-1], 1)
-    weight = weights[0][..., None, None] * weights[1][:, None, None]
-    down = down._replace(kept=down.kept & (weight > 0))
+        width = TensorMath.divide(size, total)
+        samples = torch.full_like(size, count) if count else width.ceil().clamp(min=0)
+        bins += [samples, numbers_along(total, axis, x) * width - size / 2, width]
+    bins += [centre * scale - (0.5 if geometry.aligned else 0.0) for centre in (x, y)]
+    angle, table = -angle if geometry.clockwise else angle, tables.table_of(geometry, maps, regions)
+    bins += [angle.cos(), angle.sin(), *_lasts(maps, regions)]
+    if not count:
+        return [_sum_adaptive(table, bins)]
+    cell = [numbers_along(count, axis, x) for axis in (0, 1)]
     return [
-        (_sample(x, regions.image, down, across) * weight[..., None])
-        .sum((2, 4))
-        .permute(0, 3, 1, 2)
+        tables.sum_samples(table, *_turned([a[..., None, None] for a in bins], *cell), count**2)
     ]
 
 
@@ -67,7 +87,7 @@ def as_matrices(matrix: Sequence[Tensor], is_valid: Tensor) -> Tensor:
 
 def perspective(geometry: Perspective, maps: list[Tensor], regions: Regions) -> list[Tensor]:
     """Return the crops, their masks, their matrices and their used widths."""
-    x, (height, width) = maps[0], geometry.size
+    height, width = geometry.size
     corners = (regions.boxes.detach() * geometry.scales[0]).unbind(1)
     steps, is_valid = torch.full_like(corners[0], width - 1), quads.is_convex(corners)
     if geometry.keep_aspect:
@@ -75,11 +95,14 @@ def perspective(geometry: Perspective, maps: list[Tensor], regions: Regions) -> 
     matrix = as_matrices(quads.homography(corners, steps, height - 1), is_valid)
     used = torch.where(is_valid, steps + 1, 0.0)
 
-    u, v = numbers(width, x), numbers(height, x)[:, None]
-    points = quads.project(matrix.flatten(1)[:, :8, None, None].unbind(1), u, v)
-    lasts = numbers(x.shape[2], x)[-1], numbers(x.shape[3], x)[-1]
+    u, v = numbers(width, used), numbers(height, used)[:, None]
+    points = quads.project(matrix.flatten(1)[:, :8, None, None, None].unbind(1), u, v)
+    lasts = _lasts(maps, regions)
     margin = quads.edge_margin(torch.maximum(*lasts) + 1)
     down, across = (locate(points[1 - n], lasts[n], margin) for n in (0, 1))
-    mask = down.kept & across.kept & (u < used[:, None, None])
-    crops = _sample(x, regions.image, down._replace(kept=mask), across).permute(0, 3, 1, 2)
-    return [crops, mask[:, None], matrix, used.long()]
+    mask = down.kept & across.kept & (u < used[:, None, None, None])
+    down, across = (
+        Samples(*[a[..., None, None] for a in own]) for own in (down._replace(kept=mask), across)
+    )
+    crops = tables.sum_samples(tables.table_of(geometry, maps, regions), down, across, 1, 1)
+    return [crops, mask, matrix, used.long()]

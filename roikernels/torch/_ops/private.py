@@ -43,6 +43,33 @@ def example_value(size: torch.SymInt) -> int | None:
     return None if hint is None else int(hint)
 
 
+def forget_inner_sizes(like: Tensor) -> None:
+    """Tell a compiler that the sizes which an op has just read from data are not in its results.
+
+    While it only infers shapes it would take them for a mistake, and nothing public excuses them.
+    """
+    if shapes := getattr(getattr(like, "fake_mode", None), "shape_env", None):
+        shapes.pending_fresh_unbacked_symbols.clear()
+
+
+def embedding_bag(
+    table: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    weights: Tensor | None = None,
+    maximum: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return the weighted sum or the maximum of each bag of rows, and which row has a maximum.
+
+    Unless `table` needs a gradient, the public function calls an op that finds no rows, has no
+    derivative and is not among the core ops that every compiler takes.
+    """
+    results = torch.ops.aten._embedding_bag(
+        table, rows, starts, False, 2 if maximum else 0, False, weights
+    )
+    return results[0], results[3]
+
+
 def is_view(tensor: Tensor) -> bool:
     """Return whether a tensor is a view of another, which its storage alone does not tell."""
     return tensor._base is not None
