@@ -5,7 +5,7 @@ import numpy as np
 from roikernels._core.device import HostArray
 from roikernels._core.types import FLOAT32
 
-_FEW = 512  # Up to here the stable sort is quicker than the vectorised one and a search for ties.
+_FEW = 512  # Up to here the stable sort is quicker than packing the keys for the vectorised one.
 _LABELS = 2**20
 BUNCH = 512  # This many boxes in one cell cost about as much to search as to sort again.
 
@@ -18,14 +18,17 @@ def by_falling_score(scores: HostArray) -> HostArray:
         keys = -(scores if scores.itemsize >= 4 else scores.astype(FLOAT32))
     if len(keys) <= _FEW:
         return keys.argsort(kind="stable")
-    order = keys.argsort()
-    ordered = keys[order]
-    rises = ordered[1:] != ordered[:-1]
-    if not rises.all():
-        order[1:] |= rises.cumsum() << 32
-        order.sort()
-        order &= 2**32 - 1
-    return order
+    # Each key becomes an integer of 32 bits in the same order, and its index fills the other half.
+    if keys.dtype == FLOAT32:
+        bits = keys.view(np.int32)
+        packed = ((bits & 2**31 - 1) * (bits >> 31 | 1)).astype(np.int64)  # Both zeros give 0.
+    else:
+        packed = np.unique(keys, return_inverse=True)[1].astype(np.int64)
+    packed <<= 32
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= 2**32 - 1
+    return packed
 
 
 def labels_of(groups: HostArray | None, count: int) -> tuple[HostArray, int]:

@@ -32,6 +32,7 @@ from roikernels._numba.simd.vectors import (
     zeros,
 )
 from roikernels._numba.window.rows import (
+    AHEAD,
     Axes,
     Blocks,
     PerAxis,
@@ -43,7 +44,6 @@ from roikernels._numba.window.rows import (
 )
 
 Counts = PerAxis | None
-_AHEAD = 512  # A long read prefetches this many elements ahead.
 
 
 @inline
@@ -71,11 +71,17 @@ def across_channels(
     counts: Counts,
     empty: Lanes,
     index_lanes: Lanes,
+    kernel_rows: Lanes,
+    kernel_columns: Lanes,
     x: HostArray,
     out: HostArray,
     indices: HostArray | None,
 ) -> None:
-    """Pool channels-last windows, with a channel in each lane."""
+    """Pool channels-last windows, with a channel in each lane.
+
+    A window of `len(kernel_rows)` by `len(kernel_columns)` cells takes a tight, unrolled loop. Each
+    of its loads moves through memory at a steady step, which the CPU prefetches far better.
+    """
     unroll_loops()
     deep, tall, wide = axes
     nothing, channels = cast(empty[0], zeros(empty)), plan.channels
@@ -89,7 +95,21 @@ def across_channels(
                 w0, columns = taps_on_input(wide, ow)
                 corner = (d0 * tall.length + h0) * wide.length + w0
                 to = (((volume * plan.depth + od) * plan.height + oh) * plan.width + ow) * channels
-                for c in range(0, channels, len(empty)):
+                if counts is not None:
+                    divisor = get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow)
+                at, done = base + corner * channels, 0
+                is_unrolled = rows == len(kernel_rows) and columns == len(kernel_columns)
+                while is_unrolled and done + len(empty) <= channels:
+                    best = load(x, at + done, nothing)
+                    for tap in range(1, len(kernel_rows) * len(kernel_columns)):
+                        h, w = tap // len(kernel_columns), tap % len(kernel_columns)
+                        value = load(x, at + (h * wide.length + w) * channels + done, nothing)
+                        best = combine(best, value, counts)
+                    if counts is not None:
+                        best = best / divisor
+                    store(out, to + done, best)
+                    done += len(empty)
+                for c in range(done, channels, len(empty)):
                     best, argmax = nothing, cast(corner, zeros(index_lanes))
                     for d in range(slices):
                         for h in range(rows):
@@ -100,7 +120,7 @@ def across_channels(
                                 best, argmax = _absorb(best, argmax, value, cell, counts, indices)
                                 cell += wide.dilation
                     if counts is not None:
-                        best = best / (get(counts[0], od) * get(counts[1], oh) * get(counts[2], ow))
+                        best = best / divisor
                     store(out, to + c, best, end - to - c)
                     if indices is not None:
                         store(indices, to + c, argmax, end - to - c)
@@ -191,7 +211,7 @@ def whole_volumes(
             while at < start + whole:
                 piece, end = nothing, min(at + LONG_SUM * lanes, start + whole)
                 while at < end:
-                    prefetch(x, at + _AHEAD)
+                    prefetch(x, at + AHEAD)
                     value, at = load(x, at, nothing), at + lanes
                     piece = combine(piece, value, counts)
                 last = combine(last, piece, counts)

@@ -119,6 +119,12 @@ def _suits_outputs(wide: WindowAxis, taps: int) -> bool:
     return wide.stride <= 2 or (wide.kernel < 8 and fetching < merging)
 
 
+def _is_unrolled(axes: Axes) -> bool:
+    """Say whether channels-last windows are short, flat, and overlap by at most one cell."""
+    are_short = all(0 < axis.kernel <= min(axis.stride + 1, 4) for axis in axes[1:])
+    return are_short and axes[0].kernel == axes[1].dilation == axes[2].dilation == 1
+
+
 def pool_directly(window: Window, source: Source, out: HostArray, indices: Any) -> None:
     """Pool a dense input by reading each window's cells in turn."""
     axes = three_axes(window.axes)
@@ -130,10 +136,11 @@ def pool_directly(window: Window, source: Source, out: HostArray, indices: Any) 
     work = math.prod(source.shape) + outputs * (taps / 4 + 1)
     share, arrays = (plan.items, work, plan, axes), (source.memory, out, indices)
     if source.channels > 1:
-        lanes = len(lanes_for(empty.dtype, source.channels))
-        run_shared(
-            kernels.across_channels, *share, counts, (empty,) * lanes, numbers(lanes), *arrays
-        )
+        is_unrolled = indices is None and _is_unrolled(axes)
+        lanes = 16 if is_unrolled else len(lanes_for(empty.dtype, source.channels))
+        unrolled = [(0,) * (axis.kernel * is_unrolled) for axis in axes[1:]]
+        vectors = (empty,) * lanes, numbers(lanes), *unrolled
+        run_shared(kernels.across_channels, *share, counts, *vectors, *arrays)
     elif indices is not None and has_short_extent(wide) and _suits_outputs(wide, taps):
         lanes = 16 if empty.itemsize < 8 else 8
         is_common = wide.kernel in (2, 3) and wide.stride <= 2 and source.dtype == FLOAT32
@@ -154,8 +161,10 @@ def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
         shape = (*source.shape[:2], *[axis.length for axis in axes])
         source = source._replace(shape=shape).dense()
     wide = axes[2]
-    if source.channels == 1 and _is_short(axes, source):
+    if _is_short(axes, source) and source.channels == 1:
         return _pool_short(window, axes, source, out)
+    if source.channels % 16 == 0 and source.is_dense() and _is_unrolled(axes):
+        return False  # Few cells are read twice, so a second pass would save little.
     is_long = min(most_taps(wide), wide.length // wide.outputs) >= _LONG_WINDOW
     if is_long and source.channels == most_taps(axes[0]) == most_taps(axes[1]) == 1:
         return False  # Each window has one row, so a pass down the columns would only copy it.
@@ -163,10 +172,10 @@ def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
 
 
 def _is_short(axes: Axes, source: Source) -> bool:
-    """Say whether the kernel of short.py suits these windows on planes."""
+    """Say whether windows are short enough to be pooled in registers."""
     deep, tall, wide = axes
-    overlap = wide.kernel - wide.stride
-    fits = 0 < wide.kernel <= _SHORT_WINDOW and wide.stride <= _SHORT_WINDOW and overlap <= 4
+    fills_lanes = wide.stride > 2 or wide.kernel - wide.stride <= 4
+    fits = fills_lanes and wide.kernel > 0 and max(wide.kernel, wide.stride) <= _SHORT_WINDOW
     fits = fits and wide.dilation == 1 and most_taps(deep) * most_taps(tall) <= _SHORT_WINDOW
     return fits and wide.length < 2**31 and is_floating(source.dtype) and source.has_dense_rows()
 
@@ -175,7 +184,8 @@ def _pool_short(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     wide, taps = axes[2], math.prod(map(most_taps, axes))
     counts, empty = _reduction(window, axes, source.dtype, taps)
     plan = blocks_of(out.size, [axis.outputs for axis in axes], 1)
-    sizes = lanes_of(empty.dtype, wide.stride * REGISTER // empty.itemsize), (0,) * wide.kernel
+    stretch = (wide.stride if wide.stride <= 2 else 4) * REGISTER // empty.itemsize
+    sizes = lanes_of(empty.dtype, stretch), (0,) * wide.kernel, (0,) * wide.stride
     arguments = plan, axes, source.in_elements(), counts, empty, *sizes, source.memory, out
     run_shared(short.pool, plan.items, math.prod(source.shape) + out.size, *arguments)
     return True

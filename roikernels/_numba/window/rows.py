@@ -16,6 +16,7 @@ _taps_on_input = inline(windows.sliding_taps)
 
 Axes = tuple[WindowAxis, WindowAxis, WindowAxis]
 PerAxis = tuple[HostArray, HostArray, HostArray]
+AHEAD = 2048  # Prefetching this many elements ahead keeps memory busy.
 _OVERREACH = 32
 UNIT = WindowAxis(1, 1, 1)
 _ITEM_ELEMENTS = 2**14
@@ -81,8 +82,8 @@ def three_axes(axes: tuple[WindowAxis, ...]) -> Axes:
         outer.pop()
         scaled = [size * last.length for size in (kernel, stride, before, after)]
         last = WindowAxis(n * last.length, outputs, *scaled)
-    depth, height, width = (UNIT, UNIT, *outer, last)[-3:]
-    return depth, height, width
+    deep, tall, wide = (UNIT, UNIT, *outer, last)[-3:]
+    return deep, tall, wide
 
 
 def has_short_extent(wide: WindowAxis) -> bool:
@@ -91,12 +92,13 @@ def has_short_extent(wide: WindowAxis) -> bool:
 
 
 def counts_of(axes: Axes, count_padding: bool, divisor: int, dtype: DType) -> PerAxis:
-    """Return each axis's factor of each window's divisor, padded with ones for vector loads."""
-    deep, tall, wide = (np.ones(axis.outputs + _OVERREACH, dtype) for axis in axes)
-    if divisor:
-        wide.fill(divisor)
-        return deep, tall, wide
-    for axis, counts in zip(axes, (deep, tall, wide), strict=True):
+    """Return each axis's factor of each window's divisor, padded for vector loads."""
+    deep, tall, wide = (np.empty(axis.outputs + _OVERREACH, dtype) for axis in axes)
+    for axis, counts, share in zip(axes, (deep, tall, wide), (1, 1, divisor), strict=True):
+        counts.fill(share if divisor else axis.kernel or 1)
+        span = (axis.outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
+        if divisor or (axis.kernel and not axis.before and span <= axis.length):
+            continue
         for first in range(0, axis.outputs, _ITEM_ELEMENTS):  # This keeps the scratch small.
             stop = min(first + _ITEM_ELEMENTS, axis.outputs)
             counts[first:stop] = windows.divisors(axis, count_padding, np.arange(first, stop))
@@ -143,11 +145,11 @@ class Blocks(NamedTuple):
 
 
 def blocks_of(size: int, sides: list[int], channels: int) -> Blocks:
-    depth, height, width = sides
-    rows = min(max(_ITEM_ELEMENTS // (width * channels), 1), height)
-    columns = min(max(_ITEM_ELEMENTS // channels, 1), width)
+    depth, height, across = sides
+    rows = min(max(_ITEM_ELEMENTS // (across * channels), 1), height)
+    columns = min(max(_ITEM_ELEMENTS // channels, 1), across)
     return Blocks(
-        size // (math.prod(sides) * channels), depth, height, width, channels, rows, columns
+        size // (math.prod(sides) * channels), depth, height, across, channels, rows, columns
     )
 
 

@@ -4,8 +4,8 @@
     out[oh, ow] = reduce over the columns w of window ow of line[w]
 
 The shapes are those of forward.py, with one channel. A thread owns a block of the written rows.
-A stretch of the line is `stride` vectors long, and each tap is a shuffle of it. The last few lanes
-have windows that end beyond the stretch, so the next stretch starts with those.
+A stretch of the line is 1, 2 or 4 vectors long, and each tap is a shuffle of it. The last
+lanes have windows that end beyond the stretch, so the next stretch starts with those.
 """
 
 from typing import Any
@@ -30,6 +30,7 @@ from roikernels._numba.simd.vectors import (
     zeros,
 )
 from roikernels._numba.window.rows import (
+    AHEAD,
     Axes,
     Blocks,
     PerAxis,
@@ -40,17 +41,15 @@ from roikernels._numba.window.rows import (
     volume_start,
 )
 
-_AHEAD = 1024  # The last row of a window is prefetched this many elements ahead.
-
 
 @primitive
-def _taps(stretch: Any, kernel_size: Any, like: Any) -> Any:
+def _taps(stretch: Any, kernel_size: Any, stride: Any, like: Any) -> Any:
     """Return a vector for each tap, which holds that cell of every window in a stretch."""
-    stride, last = stretch.lanes // like.lanes, stretch.lanes - 1
+    cells, last = range(0, like.lanes * len(stride), len(stride)), stretch.lanes - 1
 
     def emit(context: Any, builder: Any, line: Any, *_: Any) -> Any:
-        orders = [range(tap, tap + stretch.lanes, stride) for tap in range(len(kernel_size))]
-        taps = [shuffle(builder, line, line, [min(n, last) for n in order]) for order in orders]
+        orders = [[min(cell + tap, last) for cell in cells] for tap in range(len(kernel_size))]
+        taps = [shuffle(builder, line, line, order) for order in orders]
         return cgutils.pack_array(builder, taps)
 
     return types.UniTuple(like, len(kernel_size)), emit
@@ -67,15 +66,16 @@ def pool(
     empty: float,
     stretch: Lanes,
     kernel_size: Lanes,
+    stride: Lanes,
     x: HostArray,
     out: HostArray,
 ) -> None:
-    """Pool each block. `stretch` and `kernel_size` are as long as those sizes along a row."""
+    """Pool each block. The three tuples of lanes are as long as those sizes along a row."""
     unroll_loops()
     deep, tall, wide = axes
     like, nothing = filled(empty), cast(empty, zeros(stretch))
-    stride, numbers = width(nothing) // width(like), lane_numbers(nothing, np.uint32)
-    whole = min((width(nothing) - len(kernel_size)) // stride + 1, width(like))
+    numbers = lane_numbers(nothing, np.uint32)
+    whole = min((width(nothing) - len(kernel_size)) // len(stride) + 1, width(like))
     for item in range(first, stop):
         volume, od, top, bottom, left, right, end = item_of(plan, item)
         d0, slices = taps_on_input(deep, od)
@@ -85,18 +85,19 @@ def pool(
             to = ((volume * plan.depth + od) * plan.height + oh) * plan.width
             ow = left
             while ow < right:
-                column, line, d = ow * stride - wide.before, nothing, 0
+                column, line, d = ow * len(stride) - wide.before, nothing, 0
                 while d < slices:
                     at = corner + d * deep.dilation * strides.slice + h0 * strides.row + column
-                    cells, h = fetch(x, at, 1, nothing), 1
+                    h = 0
                     while h < rows:
+                        for n in range(0, width(nothing), LINE):
+                            prefetch(x, at + AHEAD + n)
+                        cells = fetch(x, at, 1, nothing)
+                        line = combine(line, cells, counts) if h or d else cells
                         at, h = at + tall.dilation * strides.row, h + 1
-                        cells = combine(cells, fetch(x, at, 1, nothing), counts)
-                    line, d = combine(line, cells, counts) if d else cells, d + 1
-                    for n in range(0, width(nothing), LINE):
-                        prefetch(x, at + _AHEAD + n)
+                    d += 1
                 line = where(numbers + column < wide.length, line, nothing)
-                taps = _taps(line, kernel_size, like)
+                taps = _taps(line, kernel_size, stride, like)
                 value = taps[0]
                 for tap in range(1, len(kernel_size)):
                     value = combine(value, taps[tap], counts)
