@@ -78,8 +78,9 @@ class ConvolutionCall(Call):
         self.shape = images, weight.shape[0], *grid.size
         # Only a GPU multiplies half-precision matrices quickly.
         self.dtype = mean_type(x.dtype) if self.runtime else real
-        sizes = (height, width), heads, channels // heads
-        self.job = ColumnsJob(*self._tile_size(heads), 0, *sizes, grid, real)
+        together, pixels = self._tile_size(heads)
+        sides = height, width
+        self.job = ColumnsJob(together, pixels, 0, sides, heads, channels // heads, grid, real)
         # The pixels of several images are the rows of one matrix only if channels are last.
         self.rows_last = self.channels_last or self.job.images > 1
 

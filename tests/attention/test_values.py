@@ -203,3 +203,14 @@ def test_the_bits_do_not_depend_on_the_threads(heads):
     roikernels.set_num_threads(before)
     assert_same_bits(results[1:], results[:1] * 2)
     assert_close(results[0], on_numpy(case))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [5, 16])
+def test_numba_staging_only_the_pixels_that_are_read_changes_no_bit(channels, monkeypatch):
+    case, results = example(channels=channels, queries=3), []
+    for pixels_per_point in 0, 10**6:
+        monkeypatch.setattr("roikernels._numba.points._SPARSE", pixels_per_point)
+        with BACKENDS["numba"].activate():
+            results.append(case.results(BACKENDS["numba"]))
+    assert_same_bits(*results)

@@ -1,16 +1,15 @@
 """This engine runs `crop`: one kernel turns the regions into grids, and another samples them."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from roikernels._core.crop import LEAST_DETERMINANT, Cropping
-from roikernels._core.device import DType, HostArray, Shape
+from roikernels._core.device import HostArray
 from roikernels._core.types import BOOL, FLOAT64, INT64, quietly
 from roikernels._geometry import crops
 from roikernels._geometry.crops import BOX_CORNERS, BOXES
-from roikernels._numba.crop import sampling, upright
+from roikernels._numba.crop import bilinear, sampling, upright
 from roikernels._numba.geometry.warps import is_convex, read_corners, steps_across
 from roikernels._numba.grids import EACH_U, EACH_V, GRID, IMAGE, ROW_LENGTH
 from roikernels._numba.jit import inline, kernel
@@ -70,18 +69,23 @@ def tabulate(
     return samples
 
 
-@lru_cache(maxsize=256)
 @quietly
-def _plan(cropping: Cropping, shape: Shape, strides: Shape, dtype: DType) -> Any:
-    """Return the sampling kernel, its arguments from `margin`, its scratch and a sample's work."""
+def _samplers(cropping: Cropping, picture: HostArray, samples: HostArray) -> list[tuple[Any, ...]]:
+    """Return the kernels that regions with these `samples` a pixel need, each with its plan."""
     norms = np.array([cropping.fill, np.negative(cropping.mean), cropping.gain], cropping.real)
-    fades, margin = crops.edge_rule(cropping, max(shape[1:3]))
-    wanted = cropping.channels, cropping.size, cropping.channels_first, fades, norms
-    if cropping.kind is BOXES:
-        constants, *costs = upright.plan_upright(shape, strides, dtype, *wanted)
-        return upright.sample_upright, (margin, *constants), *costs
-    constants, *costs = sampling.plan_sampling(shape, strides, dtype, *wanted)
-    return sampling.sample_warped, (margin, *constants, None), *costs
+    fades, margin = crops.edge_rule(cropping, max(picture.shape[1:3]))
+    given = picture.shape, picture.strides, picture.dtype, cropping.channels, cropping.size
+    wanted, plans = (*given, cropping.channels_first, fades, norms), []
+    data, is_upright = memory_of(picture), cropping.kind is BOXES
+    if is_upright and samples.max() > 1:
+        constants, *costs = upright.plan_upright(*wanted)
+        plans.append((upright.sample_upright, data, (margin, *constants), *costs))
+    if not is_upright or samples.min() <= 1:
+        constants, *costs = sampling.plan_sampling(*wanted)
+        sample = bilinear.sample_bilinear if is_upright else sampling.sample_warped
+        data = data.view(BOOL) if picture.dtype == BOOL else data
+        plans.append((sample, data, (margin, *constants, None), *costs))
+    return plans
 
 
 def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> None:
@@ -94,8 +98,7 @@ def crop(cropping: Cropping, picture: HostArray, regions: Any, results: Any) -> 
     rows = rows.take(BOX_CORNERS, axis=1) if is_upright else rows
     samples = tabulate(rows, regions.image, rule, *tables, *extras)
     if out.size:
-        plan = _plan(cropping, picture.shape, picture.strides, picture.dtype)
-        (sample, constants, scratch, work), data = plan, memory_of(picture)
-        data = data.view(BOOL) if picture.dtype == BOOL and not is_upright else data
-        arguments = data, flat(out), *tables, *constants
-        run_shared(sample, count * height, samples * height * work, *arguments, scratch=scratch)
+        per_pixel = tables[1][EACH_V::GRID] * tables[1][EACH_U::GRID]
+        for sample, data, constants, scratch, work in _samplers(cropping, picture, per_pixel):
+            arguments = data, flat(out), *tables, *constants
+            run_shared(sample, count * height, samples * height * work, *arguments, scratch=scratch)

@@ -53,7 +53,8 @@ from roikernels._numba.simd.vectors import (
 )
 
 # The scratch holds planes of zeros, of four taps' weights, of the weights off the picture, and then
-# of the sums. The float64 scratch holds a plane of addresses, and then the totals of long sums.
+# of the sums, and of the two rows that bilinear.py keeps. The float64 scratch holds a plane of
+# addresses, and then the totals of long sums.
 ZEROS, WEIGHTS, OFF, SUMS = (n * STRETCH for n in (0, 4, 8, 9))
 POSITIONS = (0.0,) * LANES
 _ROUNDING = 1e-3  # Rounding moves a sample less than this from the line between two others.
@@ -93,7 +94,10 @@ class Bins(NamedTuple):
 
 
 def _choose_reads(channels: Sequence[int], steps: list[int], dtype: DType) -> tuple[Any, ...]:
-    """Return a pixel's read offsets, each channel's plane, `pixel`, and a word's padding."""
+    """Return a pixel's read offsets, each channel's plane, `pixel`, and a word's padding.
+
+    `pixel` is a tuple as long as the channels that are read together, and a word is an 8-byte load.
+    """
     _, per_row, per_pixel, per_channel = steps
     offsets = [channel * per_channel for channel in channels]
     groups = sorted(set(offsets))
@@ -143,7 +147,7 @@ def plan_sampling(*given: Any) -> tuple[tuple[Any, ...], Callable[[], tuple[Any,
     room = count * STRETCH
     return (
         constants,
-        lambda: (np.empty(2 * STRETCH + room), np.empty(SUMS + room + LINE, norms.dtype)),
+        lambda: (np.empty(2 * STRETCH + room), np.empty(SUMS + 3 * room + LINE, norms.dtype)),
         2 + (1 if pixel else 4) * count,
     )
 
@@ -180,8 +184,8 @@ def _positions(line: tuple[float, ...], u: Vector) -> tuple[Vector, Vector]:
     x, y, depth, x_step, y_step, depth_step = line
     across, down = fma(u, x_step, x), fma(u, y_step, y)
     if (depth_step != 0) | (depth != 1):
-        near = 1.0 / fma(u, depth_step, depth)
-        across, down = across * near, down * near
+        inverse_depth = 1.0 / fma(u, depth_step, depth)
+        across, down = across * inverse_depth, down * inverse_depth
     return across, down
 
 
@@ -255,9 +259,9 @@ def _locate(
         across, down = _positions(line, lanes)
         column, left, right, beside = taps_at(across, x.width, x.reach, zero)
         row, upper, lower, above = taps_at(down, x.height, x.reach, zero)
-        counts = is_within(across, x.width, margin) & is_within(down, x.height, margin)
-        upper, lower = where(counts, upper, zero), where(counts, lower, zero)
-        rest = where(counts, fma(beside, 1.0 - above, above), 1.0)
+        is_counted = is_within(across, x.width, margin) & is_within(down, x.height, margin)
+        upper, lower = where(is_counted, upper, zero), where(is_counted, lower, zero)
+        rest = where(is_counted, fma(beside, 1.0 - above, above), 1.0)
         store(scratch, tables + OFF + n, rest + load(scratch, tables + off + n, zero))
         _store_taps(x, (column, left, right), (row, upper, lower), n, tables, addresses, scratch)
         lanes, n = lanes + LANES, n + LANES

@@ -1,4 +1,4 @@
-"""This kernel computes what sampling.py does for upright boxes, one axis after the other.
+"""This kernel computes what sampling.py does for boxes that shrink, one axis after the other.
 
 A pixel's samples along an axis are merged into taps, one for each pixel of the picture that they
 weigh. Eight rows of a crop are made together. Each first sums its rows of the picture, with
@@ -245,6 +245,9 @@ def sample_upright(
         k, top = divmod(first, x.rows)
         bottom, at, used = min(top + stop - first, x.rows), 9 * k, get(grids, GRID * k + ROW_LENGTH)
         each_v, each_u = get(grids, GRID * k + EACH_V), get(grids, GRID * k + EACH_U)
+        if each_v * each_u <= 1:  # bilinear.py is quicker at these.
+            first += bottom - top
+            continue
         across = _axis_of(get(matrices, at), get(matrices, at + 2), each_u, x.width, margin)
         down = _axis_of(get(matrices, at + 4), get(matrices, at + 5), each_v, x.height, margin)
         corner = x.origin + get(grids, GRID * k + IMAGE) * x.per_image

@@ -17,6 +17,7 @@ from roikernels._numba.points.taps import LANES, NUMBERS, PIXELS, Levels, levels
 from roikernels._numba.simd.memory import flat, workspace
 from roikernels._numba.simd.vectors import Lanes, lanes_of
 
+_SPARSE = 5  # With this many pixels for each point, staging all of them would be most of the work.
 _SPARE_BYTES = 2**24  # Scratch may exceed the size of the heads themselves by this much.
 
 
@@ -71,6 +72,9 @@ def backward(
     bands = _bands(job, 2 * threads.threads_for(work) > heads + 2)
     pixels, row = int((bands[:, 3] - bands[:, 1]).max()), job.channels
     kept, summed = (pixels * (given is not None) for given in (value, gradients.value))
+    is_sparse = job.queries * sum(job.points) * _SPARSE < job.pixels
+    if is_sparse and gradients.value is not None:
+        gradients.value.fill(0)
     arrays = [grad, value, locations, weights, *gradients]
     # What is absent is empty, and not None, so that one compiled kernel serves every `wrt`.
     likes = [grad, gradients.value if value is None else value, locations, weights]
@@ -83,7 +87,7 @@ def backward(
     def scratch() -> tuple[Any, ...]:
         sizes = row, kept * row, summed * row, summed * row, 4 * LANES * LANES, NUMBERS
         slabs: list[Any] = [workspace(size + LANES, job.real) for size in sizes]
-        return (Scratch._make([*slabs, np.empty(PIXELS, INT32), *np.empty((2, summed), UINT8)]),)
+        return (Scratch._make([*slabs, np.empty(PIXELS, INT32), *np.empty((3, pixels), UINT8)]),)
 
     spare = _SPARE_BYTES // ((kept + 2 * summed) * row * job.real.itemsize)
     threads.run_shared(
@@ -92,6 +96,7 @@ def backward(
         work,
         *arguments,
         bands,
+        is_sparse,
         *_constants(job),
         scratch=scratch,
         most_threads=heads + spare,

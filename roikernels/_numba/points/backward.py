@@ -50,6 +50,7 @@ class Scratch(NamedTuple):
     # This uint8 counts the points whose first tap is the pixel, since its last flush.
     terms: HostArray
     is_flushed: HostArray
+    is_staged: HostArray  # This says whether a pixel's rows and counts have been set up.
 
 
 @primitive
@@ -75,6 +76,22 @@ def _prefetch_row(array: HostArray, at: int, row: int) -> None:
 def _copy_row(source: HostArray, at: int, row: int, slab: HostArray, to: int, zero: Vector) -> None:
     for channel in range(0, row, width(zero)):
         store(slab, to + channel, channels_at(source, at + channel, zero))
+
+
+@inline
+def _stage(
+    scratch: Scratch, pixel: int, value: HostArray, at: int, row: int, sums: bool, zero: Vector
+) -> None:
+    """Copy a pixel's row from `value[at]` unless that is empty, and clear any `sums`."""
+    for channel in range(0, row, width(zero)):
+        to, count = pixel * row + channel, row - channel
+        if value.size:
+            store(scratch.value, to, channels_at(value, at + channel, zero), count)
+        if sums:
+            store(scratch.sums, to, zero, count)
+    assign(scratch.terms, pixel, 0)
+    assign(scratch.is_flushed, pixel, 0)
+    assign(scratch.is_staged, pixel, 1)
 
 
 @inline
@@ -180,15 +197,20 @@ def spread_heads(
     grad_locations: HostArray,
     grad_weights: HostArray,
     bands: HostArray,
+    is_sparse: bool,
     shape: tuple[int, int, int, int, int],
     levels: Levels,
     point_lanes: Lanes,
     lanes: Lanes,
     scratch: Scratch,
 ) -> None:
-    """Sum one band of one head for each item. An array that is not wanted is empty."""
+    """Sum one band of one head for each item. An array that is not wanted is empty.
+
+    If `is_sparse`, only the pixels that points read are staged, and `grad_value` starts as zeros.
+    """
     image_pixels, heads, channels, queries, points = shape
     zero, no_points, row = zeros(lanes), zeros(point_lanes), channels
+    has_sums = grad_value.size > 0
     for item in range(first, stop):
         band, head, image = (
             item % len(bands),
@@ -201,14 +223,13 @@ def spread_heads(
             ((image * image_pixels + origin) * heads + head) * channels,
             heads * channels,
         )
-        for pixel in range(pixels if value.size else 0):
-            _prefetch_row(value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
-            _copy_row(value, head_at + pixel * step, channels, scratch.value, pixel * row, zero)
-        for pixel in range(pixels if grad_value.size else 0):
-            assign(scratch.terms, pixel, 0)
-            assign(scratch.is_flushed, pixel, 0)
-            for at in range(pixel * row, (pixel + 1) * row, width(zero)):
-                store(scratch.sums, at, zero)
+        for pixel in range(pixels):
+            if is_sparse:
+                assign(scratch.is_staged, pixel, 0)
+            else:
+                if value.size:
+                    _prefetch_row(value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
+                _stage(scratch, pixel, value, head_at + pixel * step, row, has_sums, zero)
 
         for query in range(image * queries, (image + 1) * queries):
             own = query * heads + head
@@ -231,6 +252,11 @@ def spread_heads(
                     no_points,
                     True,
                 )
+                for entry in range(4 * LANES if is_sparse else 0):
+                    lane, pixel = entry % LANES, get(scratch.pixels, entry) - origin
+                    is_read = lane < count and get(scratch.pixels, lane) >= 0
+                    if is_read and not get(scratch.is_staged, pixel):
+                        _stage(scratch, pixel, value, head_at + pixel * step, row, has_sums, zero)
                 for lane in range(count):
                     pixel = get(scratch.pixels, lane)
                     if pixel < 0:
@@ -262,8 +288,11 @@ def spread_heads(
                         scratch, grad_locations, grad_weights, sample, count, no_points
                     )
 
-        for pixel in range(pixels if grad_value.size else 0):
-            _prefetch_row(grad_value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
+        for pixel in range(pixels if has_sums else 0):
+            if not get(scratch.is_staged, pixel):
+                continue
+            if not is_sparse:
+                _prefetch_row(grad_value, head_at + (pixel + _PIXELS_AHEAD) * step, row)
             for channel in range(0, channels, width(zero)):
                 sums = load(scratch.sums, pixel * row + channel, zero)
                 if get(scratch.is_flushed, pixel):

@@ -1,5 +1,6 @@
 """Deformable convolution is ONNX's `DeformConv`, and elsewhere gathers and matrix products."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def convolve(
         steps = torch.arange(kernel[axis], device=device) * dilation[axis] - padding[axis]
         corners = torch.arange(size[axis], device=device) * stride[axis]
         grid = steps.reshape(-1, *[1] * (3 - axis)) + corners.reshape(-1, *[1] * (1 - axis))
-        position = (moves.select(4, axis) + grid).reshape(images, heads, 1, taps * count)
+        position = (moves.select(4, axis) + grid).reshape(images, heads, 1, taps, count)
         position = torch.where((position < -2) | (position > x.shape[2 + axis]), -2.0, position)
         low = position.detach().floor()
         pixel, fraction = torch.where(low >= -2, low, -2.0).long() + 2, position - low
@@ -64,14 +65,16 @@ def convolve(
     # A border of two zeros holds every tap that is off the map.
     padded, each = torch.nn.functional.pad(x, (2, 2, 2, 2)), channels // heads
     rows, across = padded.reshape(images, heads, each, padded.shape[2] * padded.shape[3]), along(1)
-    columns: Any = 0
-    for y, along_y in along(0):
-        for column, along_x in across:
-            pixels = (y * padded.shape[3] + column).expand(-1, -1, each, -1)
-            columns = columns + rows.gather(3, pixels) * (along_y * along_x)
-    if mask is not None:
-        columns = columns * mask.to(real).reshape(images, heads, 1, taps * count)
-    columns = columns.reshape(images, groups, inputs * taps, count)
-    sums = weight.reshape(groups, outputs // groups, inputs * taps) @ columns
+    down, weights = along(0), weight.reshape(groups, outputs // groups, inputs, taps)
+    factors = None if mask is None else mask.to(real).reshape(images, heads, 1, taps, count)
+    sums: Any = 0
+    for tap in range(taps):  # Only one tap's samples are held at a time.
+        samples: Any = 0
+        for (y, along_y), (column, along_x) in product(down, across):
+            pixels = y[..., tap, :] * padded.shape[3] + column[..., tap, :]
+            share = along_y[..., tap, :] * along_x[..., tap, :]
+            share = share if factors is None else share * factors[..., tap, :]
+            samples = samples + rows.gather(3, pixels.expand(-1, -1, each, -1)) * share
+        sums = sums + weights[..., tap] @ samples.reshape(images, groups, inputs, count)
     result: Tensor = sums.reshape(images, outputs, *size) + bias[:, None, None]
     return result.to(result_type).contiguous(memory_format=order)

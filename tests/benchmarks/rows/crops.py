@@ -33,13 +33,15 @@ def _pose(dtype, piled, small):
 
 
 def _normalise(crops, size):
-    """Into one batch, plane by plane, which is NumPy's quickest way."""
+    """Split each crop and convert its planes into one batch, which is OpenCV's quickest way."""
+    import cv2
+
     batch = np.empty((len(crops), 3, *size), np.float32)
-    mean, gain = np.float32(MEAN)[:, None, None], 1 / np.float32(STD)[:, None, None]
     for planes, cut in zip(batch, crops, strict=True):
-        planes[...] = cut().transpose(2, 0, 1)[::-1]
-        planes -= mean
-        planes *= gain
+        for plane, channel, mean, std in zip(
+            planes, cv2.split(cut())[::-1], MEAN, STD, strict=True
+        ):
+            cv2.addWeighted(channel, 1 / std, channel, 0, -mean / std, plane, cv2.CV_32F)
     return batch
 
 
