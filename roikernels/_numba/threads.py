@@ -8,6 +8,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 MOST_THREADS = 1024
@@ -83,12 +84,15 @@ def _run_on(
     arguments: tuple[Any, ...],
     scratch: Callable[[], tuple[Any, ...]],
 ) -> None:
-    shares = iter(range(parts))  # Its next() is atomic, so threads can share it.
+    # Where there are items enough, the shares shrink, so that the threads finish together.
+    power = 2 if items >= 4 * parts else 1
+    ends = {items - items * left**power // parts**power for left in range(parts + 1)}
+    shares = iter(list(pairwise(sorted(ends))))  # Its next() is atomic, so threads can share it.
 
     def take_shares() -> None:
         own = scratch()
-        for share in shares:
-            kernel(items * share // parts, items * (share + 1) // parts, *arguments, *own)
+        for start, stop in shares:
+            kernel(start, stop, *arguments, *own)
 
     helpers = []
     try:

@@ -185,7 +185,8 @@ def _pool_short(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     counts, empty = _reduction(window, axes, source.dtype, taps)
     plan = blocks_of(out.size, [axis.outputs for axis in axes], 1)
     stretch = (wide.stride if wide.stride <= 2 else 4) * REGISTER // empty.itemsize
-    sizes = lanes_of(empty.dtype, stretch), (0,) * wide.kernel, (0,) * wide.stride
+    rows = min(axes[1].kernel, _SHORT_WINDOW)
+    sizes = lanes_of(empty.dtype, stretch), (0,) * rows, (0,) * wide.kernel, (0,) * wide.stride
     arguments = plan, axes, source.in_elements(), counts, empty, *sizes, source.memory, out
     run_shared(short.pool, plan.items, math.prod(source.shape) + out.size, *arguments)
     return True

@@ -14,11 +14,12 @@ import numpy as np
 from numba import types
 
 from roikernels._core.device import HostArray
-from roikernels._numba.jit import kernel
+from roikernels._numba.jit import inline, kernel
 from roikernels._numba.private import cgutils
 from roikernels._numba.simd.memory import LINE, fetch, get, load, prefetch, store
 from roikernels._numba.simd.vectors import (
     Lanes,
+    Vector,
     cast,
     filled,
     lane_numbers,
@@ -43,16 +44,23 @@ from roikernels._numba.window.rows import (
 
 
 @primitive
-def _taps(stretch: Any, kernel_size: Any, stride: Any, like: Any) -> Any:
+def _taps(stretch: Any, kernel_columns: Any, stride: Any, like: Any) -> Any:
     """Return a vector for each tap, which holds that cell of every window in a stretch."""
     cells, last = range(0, like.lanes * len(stride), len(stride)), stretch.lanes - 1
 
     def emit(context: Any, builder: Any, line: Any, *_: Any) -> Any:
-        orders = [[min(cell + tap, last) for cell in cells] for tap in range(len(kernel_size))]
+        orders = [[min(cell + tap, last) for cell in cells] for tap in range(len(kernel_columns))]
         taps = [shuffle(builder, line, line, order) for order in orders]
         return cgutils.pack_array(builder, taps)
 
-    return types.UniTuple(like, len(kernel_size)), emit
+    return types.UniTuple(like, len(kernel_columns)), emit
+
+
+@inline
+def _prefetch(x: HostArray, at: int, stretch: Vector) -> None:
+    unroll_loops()
+    for n in range(0, width(stretch), LINE):
+        prefetch(x, at + AHEAD + n)
 
 
 @kernel
@@ -65,17 +73,18 @@ def pool(
     counts: PerAxis | None,
     empty: float,
     stretch: Lanes,
-    kernel_size: Lanes,
+    kernel_rows: Lanes,
+    kernel_columns: Lanes,
     stride: Lanes,
     x: HostArray,
     out: HostArray,
 ) -> None:
-    """Pool each block. The three tuples of lanes are as long as those sizes along a row."""
+    """Pool each block. The four tuples of lanes are as long as those sizes."""
     unroll_loops()
     deep, tall, wide = axes
     like, nothing = filled(empty), cast(empty, zeros(stretch))
-    numbers = lane_numbers(nothing, np.uint32)
-    whole = min((width(nothing) - len(kernel_size)) // len(stride) + 1, width(like))
+    numbers, step = lane_numbers(nothing, np.uint32), tall.dilation * strides.row
+    whole = min((width(nothing) - len(kernel_columns)) // len(stride) + 1, width(like))
     for item in range(first, stop):
         volume, od, top, bottom, left, right, end = item_of(plan, item)
         d0, slices = taps_on_input(deep, od)
@@ -83,26 +92,38 @@ def pool(
         for oh in range(top, bottom):
             h0, rows = taps_on_input(tall, oh)
             to = ((volume * plan.depth + od) * plan.height + oh) * plan.width
-            ow = left
+            row, ow = corner + h0 * strides.row - wide.before, left
+            # Most rows take an unrolled loop, whose loads need no test for the ends of the array.
+            lowest = row + min((rows - 1) * step, 0) + left * len(stride)
+            highest = row + max((rows - 1) * step, 0) + right * len(stride) + width(nothing)
+            is_usual = (
+                slices == 1 and rows == len(kernel_rows) and lowest >= 0 and highest <= x.size
+            )
+            if counts is not None:
+                down = get(counts[0], od) * get(counts[1], oh)
             while ow < right:
-                column, line, d = ow * len(stride) - wide.before, nothing, 0
+                at, line, d = row + ow * len(stride), nothing, 0
+                if is_usual:
+                    line, d = load(x, at, nothing), slices
+                    for h in range(1, len(kernel_rows)):
+                        line = combine(line, load(x, at + h * step, nothing), counts)
+                    for h in range(min(len(stride), len(kernel_rows))):
+                        _prefetch(x, at + (len(kernel_rows) - 1 - h) * step, nothing)
                 while d < slices:
-                    at = corner + d * deep.dilation * strides.slice + h0 * strides.row + column
                     h = 0
                     while h < rows:
-                        for n in range(0, width(nothing), LINE):
-                            prefetch(x, at + AHEAD + n)
-                        cells = fetch(x, at, 1, nothing)
-                        line = combine(line, cells, counts) if h or d else cells
-                        at, h = at + tall.dilation * strides.row, h + 1
-                    d += 1
-                line = where(numbers + column < wide.length, line, nothing)
-                taps = _taps(line, kernel_size, stride, like)
+                        _prefetch(x, at + h * step, nothing)
+                        cells = fetch(x, at + h * step, 1, nothing)
+                        line, h = combine(line, cells, counts) if h or d else cells, h + 1
+                    at, d = at + deep.dilation * strides.slice, d + 1
+                line = where(
+                    numbers + (ow * len(stride) - wide.before) < wide.length, line, nothing
+                )
+                taps = _taps(line, kernel_columns, stride, like)
                 value = taps[0]
-                for tap in range(1, len(kernel_size)):
+                for tap in range(1, len(kernel_columns)):
                     value = combine(value, taps[tap], counts)
                 if counts is not None:
-                    down = get(counts[0], od) * get(counts[1], oh)
                     value = value / (load(counts[2], ow, value) * down)
                 store(out, to + ow, value, end - to - ow)
                 ow += whole
