@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roikernels._core.geometry import BoxKind
-from roikernels._core.types import FLOAT32, FLOAT64, INT64
+from roikernels._core.types import FLOAT32, FLOAT64, INT64, quietly
 from roikernels._geometry.crops import BOXES, MATRICES, QUADS
 from roikernels._inputs import arrays, limits
+from roikernels._inputs.box_checks import warn_of_odd_boxes
 from roikernels._inputs.box_forms import BoxArguments, matrices_alike, read_form
 from roikernels._inputs.boxes import read_boxes
 from roikernels._inputs.pictures import describe_crop, read_picture
@@ -181,15 +182,21 @@ def _crop(
         output, target = call.allocate(shape, cropping.dtype)
     else:
         arrays.check_device(arrays.read_data(out, "out"), "out", runtime, "image")
-        output, target = call.output(shape, cropping.dtype, out, [picture, *form.parts, *form[4:]])
+        output, target = call.output(
+            shape, cropping.dtype, out, [picture, *form.parts, *form.per_box_arrays()]
+        )
     matrix = backend.empty((count, 3, 3), FLOAT32, (36, 12, 4))
     used = backend.empty((count,), INT64, (8,))
 
     # A matrix is not rounded, since its inverse would magnify the error.
     real, shapes = FLOAT64 if rows else cropping.real, ((images, depth, height, width),)
-    boxes = read_boxes(form, cropping, shapes, real, runtime, False)
+    # The engine inverts the matrices anyway, so on the CPU its result says whether to warn.
+    warns_later = bool(rows) and runtime is None and out is None
+    boxes: Any = read_boxes(form, cropping, shapes, real, runtime, warns_later)
     if count:
         backend.crop().crop(cropping, picture, boxes, (target, matrix, used))
+        if warns_later and not used.all():
+            quietly(warn_of_odd_boxes)(cropping.kind, boxes.coordinates, kind.name)
     if out is not None:
         call.deliver(output, target)
     return Crops(arrays.native(output), arrays.native(matrix), arrays.native(used))

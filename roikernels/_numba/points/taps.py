@@ -3,7 +3,8 @@
 A tap off its level has the weight 0, and the pixel of its neighbour on the level.
 """
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,10 +42,11 @@ class Levels(NamedTuple):
 
 
 def levels_of(job: PointsJob) -> Levels:
-    heights, widths = np.vstack([np.array(job.shapes), (1, 1)]).T
-    areas, counts, real = heights * widths, (*job.points, LANES), job.real
-    columns = heights.astype(real), widths.astype(real), (areas.cumsum() - areas).astype(np.int32)
-    return Levels(*[column.repeat(counts) for column in columns])
+    shapes: Any = job.shapes
+    sides, counts = [*shapes, (1, 1)], (*job.points, LANES)
+    heights, widths = np.array(sides, job.real).T.repeat(counts, axis=1)
+    starts = [*accumulate([height * width for height, width in sides[:-1]], initial=0)]
+    return Levels(heights, widths, np.array(starts, np.int32).repeat(counts))
 
 
 @inline

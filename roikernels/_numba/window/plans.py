@@ -51,6 +51,7 @@ _FETCH_COST, _MERGE_COST = 6, 12
 _MOST_UINT8_TERMS = 257  # A uint16 holds the sum of this many uint8 values.
 # A global window is cut into such pieces, for threads and for accurate sums.
 _PIECE_ROWS, _PIECE_ELEMENTS = 128, 2**13
+_NO_PICKS: HostArray = np.empty(0, INT64)
 
 
 class Source(NamedTuple):
@@ -120,8 +121,8 @@ def _suits_outputs(wide: WindowAxis, taps: int) -> bool:
 
 
 def _is_unrolled(axes: Axes) -> bool:
-    """Say whether channels-last windows are short, flat, and overlap by at most one cell."""
-    are_short = all(0 < axis.kernel <= min(axis.stride + 1, 4) for axis in axes[1:])
+    """Say whether channels-last windows are short and flat, and do not overlap."""
+    are_short = all(0 < axis.kernel <= min(axis.stride, 4) for axis in axes[1:])
     return are_short and axes[0].kernel == axes[1].dilation == axes[2].dilation == 1
 
 
@@ -164,7 +165,7 @@ def pool_sliding(window: Window, source: Source, out: HostArray) -> bool:
     if _is_short(axes, source) and source.channels == 1:
         return _pool_short(window, axes, source, out)
     if source.channels % 16 == 0 and source.is_dense() and _is_unrolled(axes):
-        return False  # Few cells are read twice, so a second pass would save little.
+        return False  # No cell is read twice, so a second pass would save nothing.
     is_long = min(most_taps(wide), wide.length // wide.outputs) >= _LONG_WINDOW
     if is_long and source.channels == most_taps(axes[0]) == most_taps(axes[1]) == 1:
         return False  # Each window has one row, so a pass down the columns would only copy it.
@@ -249,8 +250,10 @@ def _pool_lines(window: Window, axes: Axes, source: Source, out: HostArray) -> b
     stages += [[0, 1, -len(stages) * pitch]] * is_picked
     longest = max(len(spans), RADIX) + 2
     table = np.array([stage + [0] * (longest - len(stage)) for stage in stages])
-    picks = np.add.outer(np.arange(columns * is_picked) * step * channels, range(channels))
-    layout = lines.Lines(pitch, table, picks.ravel(), lane_step, shares_rows)
+    picks = _NO_PICKS
+    if is_picked:
+        picks = np.add.outer(np.arange(columns) * step * channels, np.arange(channels)).ravel()
+    layout = lines.Lines(pitch, table, picks, lane_step, shares_rows)
     apart = (0,) * max(lane_step, 2)
     size = (len(stages) + rows) * pitch + (2 + len(apart)) * lanes
     run_shared(

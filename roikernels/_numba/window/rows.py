@@ -8,7 +8,7 @@ import numpy as np
 from roikernels._core.device import DType, HostArray
 from roikernels._core.geometry import WindowAxis
 from roikernels._geometry import windows
-from roikernels._numba.jit import as_int64, inline
+from roikernels._numba.jit import as_int64, inline, kernel
 from roikernels._numba.simd.maxima import greater
 from roikernels._numba.simd.vectors import Vector
 
@@ -91,17 +91,25 @@ def has_short_extent(wide: WindowAxis) -> bool:
     return 0 < wide.kernel * wide.dilation <= 2 * wide.length + 32
 
 
+@kernel
+def _count_taps(axes: Axes, count_padding: bool, counts: PerAxis) -> None:
+    for number in range(3):
+        length, outputs, size, stride, before, after, dilation = axes[number]
+        if count_padding and size:
+            length, before = length + before + after, as_int64(0)
+        axis = WindowAxis(length, outputs, size, stride, before, after, dilation)
+        for window in range(len(counts[number])):
+            counts[number][window] = taps_on_input(axis, window)[1] if window < outputs else 1
+
+
 def counts_of(axes: Axes, count_padding: bool, divisor: int, dtype: DType) -> PerAxis:
     """Return each axis's factor of each window's divisor, padded for vector loads."""
-    deep, tall, wide = (np.empty(axis.outputs + _OVERREACH, dtype) for axis in axes)
-    for axis, counts, share in zip(axes, (deep, tall, wide), (1, 1, divisor), strict=True):
-        counts.fill(share if divisor else axis.kernel or 1)
-        span = (axis.outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-        if divisor or (axis.kernel and not axis.before and span <= axis.length):
-            continue
-        for first in range(0, axis.outputs, _ITEM_ELEMENTS):  # This keeps the scratch small.
-            stop = min(first + _ITEM_ELEMENTS, axis.outputs)
-            counts[first:stop] = windows.divisors(axis, count_padding, np.arange(first, stop))
+    deep, tall, wide = counts = tuple([np.empty(axis.outputs + _OVERREACH, dtype) for axis in axes])
+    if divisor:
+        for along, factor in zip(counts, (1, 1, divisor), strict=True):
+            along.fill(factor)
+    else:
+        _count_taps(axes, count_padding, (deep, tall, wide))
     return deep, tall, wide
 
 
