@@ -64,6 +64,9 @@ def embedding_bag(
     Unless `table` needs a gradient, the public function calls an op that finds no rows, has no
     derivative and is not among the core ops that every compiler takes.
     """
+    if not table.shape[1]:  # The op refuses to sum rows that have no channels.
+        empty = table[:1].expand(starts.shape[0], 0)
+        return empty, empty.long()
     results = torch.ops.aten._embedding_bag(
         table, rows, starts, False, 2 if maximum else 0, False, weights
     )
