@@ -1,4 +1,4 @@
-"""Draws the speed-ups of a saved run, and prints its tables.
+"""Draws the speed-ups of a saved run on a GPU, and prints its tables.
 
 python -m tests.benchmarks.chart RESULTS.json ... [--folder docs/figures]
 """
@@ -58,9 +58,6 @@ def main():
     args = parser.parse_args()
     records = load(args.results)
     print(tables(records))
-    if cpu := list(comparisons(records, "numba").values()):
-        title = f"Numba on {cpu[0].info['threads']} threads of {records[0]['cpu']}, float32"
-        draw(cpu, title, args.folder / "cpu_speed.png")
     if gpu := list(comparisons(records, "ours").values()):
         draw(gpu, f"Device time on {gpu[0].info['card']}", args.folder / "gpu_speed.png")
 

@@ -65,13 +65,19 @@ class Comparison(NamedTuple):
 
 
 def comparisons(records, contender):
-    """For "numba", "numpy" or "ours", which is the GPU's. Times are medians."""
-    table, cases = "gpu" if contender == "ours" else "cpu", {}
+    """For "numba", "numpy" or "ours", which is the GPU's.
+
+    Times are medians. A contender that has several runs counts with the middle one.
+    """
+    table, runs, cases = "gpu" if contender == "ours" else "cpu", {}, {}
     for record in records:
         info = record["extra_info"]
         if info.get("table") == table:
             entry = record["stats"]["median"], info
-            cases.setdefault(Case(*info["case"]), {})[info["contender"]] = entry
+            runs.setdefault((Case(*info["case"]), info["contender"]), []).append(entry)
+    for (case, name), entries in runs.items():
+        entries.sort(key=lambda entry: entry[0])
+        cases.setdefault(case, {})[name] = entries[len(entries) // 2]
     found = {}
     for case, entries in cases.items():
         if contender not in entries:

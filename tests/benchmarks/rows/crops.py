@@ -130,7 +130,7 @@ ROWS = {
             Peer("opencv", opencv, ("cpu",), tolerance=2 * (1 / 32 + 1 / 255)),
             Peer("grid_sample", "rows.crops.grid_sample"),
         ),
-        cpu_targets=(2,),
+        cpu_targets=(3,),
         gpu_targets=(3,),
         dtype="uint8",
         least_bytes=_least_bytes,
