@@ -14,6 +14,7 @@ from roikernels._ops.replay import replayed
 def _sample_boxes(random: Any, count: int, numbers: int) -> Any:
     boxes = random.uniform(1, 20, (count, numbers)).astype(np.float32)
     boxes[:, 2:4] += boxes[:, :2] * (numbers == 4)
+    boxes[:, 4:] /= 4  # This makes any angle less than a turn.
     return boxes
 
 
