@@ -26,9 +26,10 @@ from roikernels._numba.overlap.records import (
 from roikernels._numba.overlap.sweep import empty_tree, sweep, write_keys
 from roikernels._numba.simd.memory import flat, store
 from roikernels._numba.simd.vectors import Lanes, lanes_of, zeros
-from roikernels._numba.threads import run_shared, threads_for
+from roikernels._numba.threads import run_shared
 
 _WORK_PER_BOX = 200  # A sweep takes about as long over a box as a copy does over this many numbers.
+_LEAST_TREE = 1024  # Fewer boxes do not repay the start of another tree.
 _MOST_TREES = 8  # Each takes four bytes for every box of the call.
 
 
@@ -121,9 +122,9 @@ def _sorted_keys(boxes: HostArray, turn: Any, labels: HostArray, label_bits: int
 
 
 def _split_by_group(keys: HostArray, labels: HostArray) -> list[HostArray]:
-    """Cut the sorted keys into a run of whole groups for each thread."""
-    count = min(threads_for(_WORK_PER_BOX * len(keys)), _MOST_TREES)
-    if count == 1:
+    """Cut the sorted keys into runs of whole groups, which threads can sweep apart."""
+    count = min(len(keys) // _LEAST_TREE, _MOST_TREES)
+    if count < 2 or not labels.any():
         return [keys]
     ends = np.bincount(labels).cumsum()
     cuts = {int(ends[np.abs(ends - len(keys) * n // count).argmin()]) for n in range(1, count + 1)}
