@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from tests.benchmarks.peer import Peer
-from tests.benchmarks.rows.row import ArrayData, ArrayRow
+from tests.benchmarks.rows.row import ArrayData, ArrayRow, bytes_of
 
 WRT = ("value", "locations", "weights")
 ENCODER_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
@@ -50,9 +50,15 @@ def draw(shapes, images, queries, spread, dtype, piled, small, heads=8, channels
     return ArrayData("deformable_attention", arrays, {"shapes": tuple(shapes)}, grad, WRT)
 
 
+def _least_bytes(data, direction):
+    """Only the sampled part of the value must be read, which is the part that gets a gradient."""
+    gradient = data.call("backward")()[0]
+    return bytes_of(data, direction) - gradient[gradient == 0].nbytes
+
+
 def row(title, *workload, **targets):
-    drawn = partial(draw, *workload)
-    return ArrayRow(title, "deformable_attention", drawn, _PEERS, wrt=WRT, **targets)
+    drawn, given = partial(draw, *workload), {"wrt": WRT, "least_bytes": _least_bytes, **targets}
+    return ArrayRow(title, "deformable_attention", drawn, _PEERS, **given)
 
 
 ROWS = {

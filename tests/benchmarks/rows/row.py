@@ -71,14 +71,14 @@ class ArrayRow:
         direction = variant.removesuffix("_piled")
         if self.least_bytes:
             return self.least_bytes(data, direction)
-        return _bytes_of(data, direction)
+        return bytes_of(data, direction)
 
     def scratch_bound(self):
         """Twice input plus output, and 32 MB."""
-        return 2 * _bytes_of(self.data(), "forward") + 32_000_000
+        return 2 * bytes_of(self.data(), "forward") + 32_000_000
 
 
-def _bytes_of(data, direction):
+def bytes_of(data, direction):
     with rk.cpu_backend("numpy"):
         results = data.call(direction)()
     results = results if isinstance(results, tuple) else [results]
