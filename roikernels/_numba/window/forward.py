@@ -44,6 +44,7 @@ from roikernels._numba.window.rows import (
 )
 
 Counts = PerAxis | None
+_AHEAD_IN_ROW = 192  # Several rows are read at once, so each is prefetched only this far ahead.
 
 
 @inline
@@ -79,8 +80,8 @@ def across_channels(
 ) -> None:
     """Pool channels-last windows, with a channel in each lane.
 
-    A window of `len(kernel_rows)` by `len(kernel_columns)` cells takes a tight, unrolled loop. Each
-    of its loads moves through memory at a steady step, which the CPU prefetches far better.
+    A window of `len(kernel_rows)` by `len(kernel_columns)` cells takes a tight, unrolled loop. Its
+    loads jump between pixels, so it prefetches each row in the order of memory.
     """
     unroll_loops()
     deep, tall, wide = axes
@@ -100,6 +101,10 @@ def across_channels(
                 at, done = base + corner * channels, 0
                 is_unrolled = rows == len(kernel_rows) and columns == len(kernel_columns)
                 while is_unrolled and done + len(empty) <= channels:
+                    for tap in range(len(kernel_rows) * len(kernel_columns)):
+                        h, w = tap // len(kernel_columns), tap % len(kernel_columns)
+                        along = done * len(kernel_columns) + w * len(empty) + _AHEAD_IN_ROW
+                        prefetch(x, at + h * wide.length * channels + along)
                     best = load(x, at + done, nothing)
                     for tap in range(1, len(kernel_rows) * len(kernel_columns)):
                         h, w = tap // len(kernel_columns), tap % len(kernel_columns)
