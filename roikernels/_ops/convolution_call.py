@@ -18,12 +18,9 @@ from roikernels._core.types import FLOAT64, mean_type, sum_type
 from roikernels._inputs import arrays, convolution
 from roikernels._ops.call import Call
 
-# On the CPU a tile stays in the last cache, unless it would be too short to repay the packing of
-# the weights that each product begins with.
-CACHED_BYTES, LEAST_ROWS = 2**22, 1024
-# No tile is larger than this plus half of the input and output, and a GPU's is that large. There
-# each tile costs a pass over its images' gradient, so their number must not grow with the map.
-TILE_BYTES = 28 * 2**20
+# A tile takes this much, plus half of the input and output, since each tile has a price. On the CPU
+# it wakes the threads and packs the weights, and on a GPU it passes over its images' gradient.
+CPU_TILE_BYTES, GPU_TILE_BYTES = 16 * 2**20, 28 * 2**20
 MOST_TILE_BYTES = 2**30  # This keeps the numbers of a tile's samples within 32 bits.
 _SAMPLE_BYTES = 16  # An engine may take this much for each sample, to locate or sort it.
 
@@ -94,10 +91,8 @@ class ConvolutionCall(Call):
         x, item, (images, outputs, *size) = self.given["x"].shape, self.dtype.itemsize, self.shape
         samples = x[1] * item * min(self.groups, 2) + _SAMPLE_BYTES * heads
         row = prod(self.given["weight"].shape[2:]) * samples + outputs * item
-        pixels = prod(size)
-        room = min(TILE_BYTES + (prod(x) + prod(self.shape)) * item // 2, MOST_TILE_BYTES)
-        if not self.runtime:
-            room = min(room, max(CACHED_BYTES, LEAST_ROWS * row))
+        pixels, least = prod(size), GPU_TILE_BYTES if self.runtime else CPU_TILE_BYTES
+        room = min(least + (prod(x) + prod(self.shape)) * item // 2, MOST_TILE_BYTES)
         if fitting := room // (pixels * row + prod(x[1:]) * item):
             return _evenly(images or 1, fitting), pixels
         return 1, _evenly(pixels, room // row or 1)
